@@ -1,0 +1,144 @@
+"""The guarantee of a run, as numbers and in words."""
+
+import math
+import os
+import pickle
+import textwrap
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from lightning_dp.accounting.budget import rounded_up
+from lightning_dp.accounting.plan import counted
+from lightning_dp.errors import PrivacyError
+
+_ACCOUNTANTS = {
+    "pld": "PLD (privacy loss distributions)",
+    "rdp": "RDP (Rényi differential privacy)",
+    "prv": "PRV (privacy random variables)",
+}
+_CAVEATS = {
+    "raw_metrics": "Raw training metrics were logged. They carry no noise, and ε does not cover them.",
+    "unsafe_seed": (
+        "The noise and the batches came from `unsafe_seed`. Anyone who knows or guesses the seed can subtract the "
+        "noise, and the guarantee does not hold against them."
+    ),
+    "unaccounted_start": (
+        "Training resumed from a checkpoint that has no privacy ledger. ε does not cover what those weights had "
+        "already learned."
+    ),
+}
+
+
+@dataclass(frozen=True)
+class PrivacyReport:
+    """What a run has spent. Its `str` is a statement to publish beside the model."""
+
+    epsilon: float
+    delta: float
+    steps: int
+    sample_rate: float
+    unit: str
+    units: int
+    accountant: str
+    noise_multiplier: float | None  # the first σ; None until training is planned
+    planned_epsilon: float  # the guarantee of a run that stops early because of its results
+    final_noise_multiplier: float | None
+    planned_steps: int | None  # None for a run with no end
+    private_means: int
+    answered_by: str  # `accountant`, or its stand-in where it could not answer
+    caveats: tuple[str, ...]
+
+    @classmethod
+    def from_checkpoint(cls, path: str | os.PathLike[str]) -> "PrivacyReport":
+        """Account again for the ledger in a checkpoint."""
+        from lightning_dp.accounting.ledger import CHECKPOINT_KEY, Ledger
+
+        checkpoint = _load(path)
+        state = checkpoint.get(CHECKPOINT_KEY) if isinstance(checkpoint, dict) else None
+        if not isinstance(state, dict) or "ledger" not in state:
+            raise PrivacyError(
+                f"{path} holds no privacy ledger, so no guarantee is known for it. "
+                "Use a checkpoint saved by a Trainer with `DPStrategy`."
+            )
+        return Ledger.from_dict(state["ledger"]).report()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Flat: every value is a number, a string or None."""
+        return asdict(self) | {"caveats": ", ".join(self.caveats)}
+
+    def __str__(self) -> str:
+        if not self.steps and not self.private_means:
+            headline = "Nothing has been released yet: ε = 0."
+        elif self.epsilon == math.inf:
+            headline = "No privacy guarantee: ε = ∞, because a release had no noise."
+        else:
+            headline = f"Differentially private with ε = {rounded_up(self.epsilon)}, δ = {self.delta:.6g}."
+        lines = (
+            textwrap.fill(text, 110, initial_indent=f"  {label + ':':<15}", subsequent_indent=" " * 17)
+            for label, text in self._terms()
+        )
+        return "\n".join((headline, *lines))
+
+    def _terms(self) -> Iterator[tuple[str, str]]:
+        unit = f"one {self.unit}, of {self.units:,}." if self.units else f"one {self.unit}."
+        yield "Unit", unit + (" A person with many rows is protected less." if self.unit == "row" else "")
+        yield "Adjacency", f"neighbouring datasets differ by adding or removing one {self.unit}."
+        if self.noise_multiplier is not None:
+            noise = f"σ = {self.noise_multiplier:.4g}"
+            if self.final_noise_multiplier != self.noise_multiplier:
+                noise += f" falling to {self.final_noise_multiplier:.4g}"
+            sampling = f"Poisson sampling at q = {self.sample_rate:.4g}"
+            yield "Training", f"{counted(self.steps, 'step')}, with {sampling} and Gaussian noise of {noise}."
+        if self.private_means:
+            yield "Preprocessing", f"{counted(self.private_means, 'private mean')}, included in ε."
+        stand_in = "" if self.answered_by == self.accountant else f", as {self.accountant.upper()} could not answer"
+        yield "Accountant", f"{_ACCOUNTANTS[self.answered_by]}{stand_in}. ε is an upper bound."
+        if self.steps and self.planned_epsilon > self.epsilon:
+            planned = "no last step" if self.planned_steps is None else counted(self.planned_steps, "step")
+            yield (
+                "Early stop",
+                f"the plan had {planned}. If the run stopped here because of its results, the guarantee is the "
+                f"planned ε = {rounded_up(self.planned_epsilon)}.",
+            )
+        if self.units and self.delta >= 1 / self.units:
+            yield (
+                "Caveat",
+                f"δ is at least 1/N = {1 / self.units:.3g}. Publishing each {self.unit} outright with probability δ "
+                "would meet this guarantee too. Choose a δ well below 1/N.",
+            )
+        for caveat in self.caveats:
+            yield "Caveat", _CAVEATS.get(caveat, caveat)
+        yield (
+            "Not covered",
+            "validation and test data, and metrics computed on them; hyperparameter tuning and other runs on the "
+            "same data; pretraining data; the number of units N, which is treated as public.",
+        )
+
+
+class _Skipped:
+    """Stands in for an object in a checkpoint whose class is not to be imported or run."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None: ...
+
+
+def _load(path: str | os.PathLike[str]) -> Any:
+    import torch
+
+    try:
+        try:
+            return torch.load(path, map_location="meta", weights_only=True)
+        except pickle.UnpicklingError:
+            # Hyperparameters can be any object. The ledger is plain data, so they need not be built to read it.
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            with torch.serialization.safe_globals([(type("Skipped", (_Skipped,), {}), name) for name in names]):
+                return torch.load(path, map_location="meta", weights_only=True)
+    except OSError as error:
+        raise PrivacyError(f"Cannot read the checkpoint {path}: {error.strerror or error}.") from error
+    except Exception as error:  # a damaged file can fail in any way
+        raise PrivacyError(
+            f"{path} is not a checkpoint that can be read without running code from it. If it is intact and you "
+            "trust it, load it yourself and call `Ledger.from_dict(checkpoint['lightning_dp']['ledger']).report()`."
+        ) from error

@@ -1,0 +1,71 @@
+"""The ε of a run after any number of steps. Calibration, halting and reporting all call `Run.spent`."""
+
+from dataclasses import dataclass
+
+from lightning_dp.accounting.accountants import Bound, bound
+from lightning_dp.accounting.gaussian import Releases
+from lightning_dp.accounting.schedule import Schedule
+
+_STAND_INS = {"prv": ("pld", "rdp"), "pld": ("rdp",), "rdp": ()}
+# How far log σ may fall within one level. A level costs PLD a tenth of what it costs the others.
+_LEVEL_WIDTHS = {"pld": 0.002, "rdp": 0.02, "prv": 0.02}
+_ESTIMATE_WIDTH = 0.06
+
+
+@dataclass(frozen=True)
+class Run:
+    """Private means with these σ, then steps on this schedule. ε is a function of these fields and nothing else."""
+
+    accountant: str
+    delta: float
+    means: tuple[float, ...] = ()
+    schedule: Schedule = Schedule(0.0)  # noqa: RUF009 (it is frozen)
+    sample_rate: float = 1.0
+    horizon: int = 1  # the length that levels and grids are made for; it affects tightness, never validity
+
+    def spent(self, steps: int) -> Bound:
+        """An upper bound on the ε of the means and the first `steps` steps."""
+        horizon = self._horizon_for(steps)
+        for accountant in (self.accountant, *_STAND_INS[self.accountant]):
+            levels = self.schedule.levels(horizon, _LEVEL_WIDTHS[accountant])
+            answer = bound(accountant, self._releases(levels, steps), self._releases(levels, horizon), self.delta)
+            if answer is not None:
+                return answer
+        raise AssertionError("RDP always answers")
+
+    def estimate(self, steps: int) -> float:
+        """A quick guess at `spent`, for a search to start from. It is not a bound, and is never reported."""
+        releases = self._mean_releases() + tuple(
+            Releases(self.schedule.sigma(level[len(level) // 2]), self.sample_rate, len(level))
+            for level in self.schedule.levels(steps, _ESTIMATE_WIDTH)
+        )
+        answer = None if self.accountant == "rdp" else bound("pld", releases, releases, self.delta)
+        answer = answer or bound("rdp", releases, releases, self.delta)
+        assert answer is not None
+        return answer.epsilon
+
+    def _releases(self, levels: list[range], steps: int) -> tuple[Releases, ...]:
+        # σ never rises, so a level's last σ is its smallest, and charging it to every step can only overstate ε.
+        taken = (range(level.start, min(level.stop, steps)) for level in levels)
+        return self._mean_releases() + tuple(
+            Releases(self.schedule.sigma(level[-1]), self.sample_rate, len(level)) for level in taken if level
+        )
+
+    def _mean_releases(self) -> tuple[Releases, ...]:
+        return tuple(Releases(sigma, 1.0, 1) for sigma in self.means)
+
+    def _horizon_for(self, steps: int) -> int:
+        """The run's own horizon, unless `steps` is past it, or σ is still far above where it ends.
+
+        Then it is the first point of a fixed bisection that fits, which neighbouring epochs mostly share.
+        """
+        if steps == 0:
+            return 0
+        low, high = 0, self.horizon
+        while high < steps:
+            low, high = high, 2 * high
+        least_sigma = self.schedule.sigma(steps - 1) * (0.25 if steps <= self.horizon else 0.9)
+        while self.schedule.sigma(high - 1) < least_sigma:
+            middle = (low + high) // 2
+            low, high = (low, middle) if middle >= steps else (middle, high)
+        return high

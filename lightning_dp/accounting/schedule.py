@@ -1,0 +1,97 @@
+"""The σ of every step, fixed before the first. Training and accounting read the same object."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+from lightning_dp.errors import PrivacyError, require_choice, require_integer, require_number
+
+
+@dataclass(frozen=True)
+class Decay:
+    """σ_t = σ₀·γᵗ, with t counted in epochs or steps from the end of the warm-up.
+
+    Give `gamma`, or `final_ratio`: the last σ of the planned run over the first.
+    """
+
+    gamma: float | None = None
+    final_ratio: float | None = None
+    interval: str = "epoch"
+    warmup_epochs: int = 0
+
+    def __post_init__(self) -> None:
+        if (self.gamma is None) == (self.final_ratio is None):
+            raise PrivacyError(
+                "Give exactly one of `gamma` (the factor on σ at each interval) and `final_ratio` "
+                "(the last σ over the first)."
+            )
+        name = "final_ratio" if self.gamma is None else "gamma"
+        object.__setattr__(self, name, require_number(name, getattr(self, name), above=0, at_most=1))
+        object.__setattr__(self, "warmup_epochs", require_integer("warmup_epochs", self.warmup_epochs, at_least=0))
+        require_choice("interval", self.interval, ("epoch", "step"))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A first σ and its decay, laid over epochs of `steps_per_epoch`. σ never rises."""
+
+    first_sigma: float
+    decay: Decay | None = None
+    steps_per_epoch: int = 1
+    planned_steps: int | None = None  # where a `final_ratio` is reached, and then held
+
+    def __post_init__(self) -> None:
+        require_number("noise_multiplier", self.first_sigma, at_least=0)
+        require_integer("steps_per_epoch", self.steps_per_epoch, at_least=1)
+        if self.planned_steps is not None:
+            require_integer("planned_steps", self.planned_steps, at_least=0)
+        elif self.decay is not None and self.decay.final_ratio is not None:
+            raise PrivacyError(
+                "`final_ratio` needs to know where the run ends. Set `max_epochs` or `max_steps`, or give `gamma`."
+            )
+
+    def sigma(self, step: int) -> float:
+        """The noise multiplier of a step, counted from 0."""
+        return self.first_sigma * self._gamma ** self._decays_before(step)
+
+    def levels(self, steps: int, width: float) -> list[range]:
+        """Split the first `steps` steps into spans over which log σ falls by about `width` at most.
+
+        Any split is sound, since each span is charged at its smallest σ. This one is tight where it counts: a
+        step costs at least 1/σ², so spans widen with σ², and a few hundred cover any decay. They widen by
+        doubling, because spans of equal length are cheap to compose.
+        """
+        edges = {0, steps}
+        if self._gamma < 1:
+            rate = -math.log(self._gamma)
+            shortest = max(1, round(width / rate))
+            last = self._decays_before(steps - 1)
+            decays = last + 1
+            while decays > 0:
+                edges.add(min(steps, self._warmup + decays * self._period))
+                doublings = math.log2(width / rate / shortest) + 2 * rate * (last + 1 - decays) / math.log(2)
+                decays -= shortest * 2 ** int(min(max(doublings, 0), 64))
+            edges.add(min(steps, self._warmup))
+        return [range(start, stop) for start, stop in pairwise(sorted(edges))]
+
+    def _decays_before(self, step: int) -> int:
+        if self.planned_steps is not None and self.decay is not None and self.decay.final_ratio is not None:
+            step = min(step, self.planned_steps - 1)
+        return max(0, step - self._warmup) // self._period
+
+    @property
+    def _gamma(self) -> float:
+        if self.decay is None:
+            return 1.0
+        if self.decay.final_ratio is None:
+            return self.decay.gamma or 1.0
+        decays = self._decays_before(self.planned_steps or 0)
+        return self.decay.final_ratio ** (1 / decays) if decays else 1.0
+
+    @property
+    def _period(self) -> int:
+        return self.steps_per_epoch if self.decay and self.decay.interval == "epoch" else 1
+
+    @property
+    def _warmup(self) -> int:
+        return self.decay.warmup_epochs * self.steps_per_epoch if self.decay else 0
