@@ -6,7 +6,8 @@ and `ledger` (what was done).
 
 from lightning_dp.accounting.accountants import ACCOUNTANTS
 from lightning_dp.accounting.budget import Budget
-from lightning_dp.accounting.ledger import CHECKPOINT_KEY, Ledger, Mean
+from lightning_dp.accounting.checkpoint import CHECKPOINT_KEY
+from lightning_dp.accounting.ledger import Ledger, Mean
 from lightning_dp.accounting.plan import Plan
 from lightning_dp.accounting.report import PrivacyReport
 from lightning_dp.accounting.schedule import Decay, Schedule

@@ -10,6 +10,7 @@ from lightning_dp.accounting import gaussian
 from lightning_dp.accounting.gaussian import Releases
 
 ACCOUNTANTS = ("pld", "rdp", "prv")
+PRV_ERROR = 0.01  # what PRV adds to its estimate of ε to make it a bound; Opacus' default
 
 # Outside these, 1/σ² overflows or vanishes in rounding. Both are applied by rounding σ down.
 _NO_NOISE = 1e-50
@@ -41,7 +42,7 @@ def bound(accountant: str, releases: tuple[Releases, ...], planned: tuple[Releas
         elif accountant == "prv":
             from lightning_dp.accounting.prv import prv_epsilon
 
-            epsilon = prv_epsilon(releases, planned, delta)
+            epsilon = prv_epsilon(releases, planned, delta, PRV_ERROR)
         else:
             from lightning_dp.accounting.pld_rdp import pld_epsilon, rdp_epsilon
 

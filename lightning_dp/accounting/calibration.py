@@ -23,9 +23,8 @@ def calibrate(run: Run, steps: int, epsilon: float) -> Run | None:
     if final_ratio < 1e-200 or run.spent(0).epsilon >= epsilon:
         return None
     rough = _Search(lambda sigma: starting_at(sigma).estimate(steps), 1 / final_ratio)
-    if rough.solve(0.995 * epsilon, 0.998 * epsilon) is None:
-        return None
-    exact = _Search(lambda sigma: starting_at(sigma).spent(steps).epsilon, rough.sigma, rough.slope)
+    guess = rough.solve(0.995 * epsilon, 0.998 * epsilon) or 1 / final_ratio
+    exact = _Search(lambda sigma: starting_at(sigma).spent(steps).epsilon, guess, rough.slope)
     sigma = exact.solve(0.995 * epsilon, epsilon)
     return None if sigma is None else starting_at(sigma)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import log_ndtr, ndtr
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating]
 
 
 class Releases(NamedTuple):

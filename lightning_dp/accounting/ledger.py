@@ -14,7 +14,6 @@ from lightning_dp.accounting.run import Run
 from lightning_dp.accounting.schedule import Decay, Schedule
 from lightning_dp.errors import PrivacyError, require_choice, require_integer, require_number
 
-CHECKPOINT_KEY = "lightning_dp"
 FORMAT_VERSION = 1
 
 
@@ -181,7 +180,7 @@ class Ledger:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain Python types only, so that a checkpoint loads with `weights_only=True`."""
-        state = asdict(self) | {"version": FORMAT_VERSION, "caveats": sorted(self.caveats)}
+        state: dict[str, Any] = asdict(self) | {"version": FORMAT_VERSION, "caveats": sorted(self.caveats)}
         if self.plan is not None:
             del state["plan"]["means"]  # always those of the ledger
         return state

@@ -2,13 +2,13 @@
 
 import math
 import os
-import pickle
 import textwrap
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from lightning_dp.accounting.budget import rounded_up
+from lightning_dp.accounting.checkpoint import CHECKPOINT_KEY, read_checkpoint
 from lightning_dp.accounting.plan import counted
 from lightning_dp.errors import PrivacyError
 
@@ -52,9 +52,9 @@ class PrivacyReport:
     @classmethod
     def from_checkpoint(cls, path: str | os.PathLike[str]) -> "PrivacyReport":
         """Account again for the ledger in a checkpoint."""
-        from lightning_dp.accounting.ledger import CHECKPOINT_KEY, Ledger
+        from lightning_dp.accounting.ledger import Ledger  # which imports this module
 
-        checkpoint = _load(path)
+        checkpoint = read_checkpoint(path)
         state = checkpoint.get(CHECKPOINT_KEY) if isinstance(checkpoint, dict) else None
         if not isinstance(state, dict) or "ledger" not in state:
             raise PrivacyError(
@@ -114,31 +114,3 @@ class PrivacyReport:
             "validation and test data, and metrics computed on them; hyperparameter tuning and other runs on the "
             "same data; pretraining data; the number of units N, which is treated as public.",
         )
-
-
-class _Skipped:
-    """Stands in for an object in a checkpoint whose class is not to be imported or run."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
-
-    def __setstate__(self, state: Any) -> None: ...
-
-
-def _load(path: str | os.PathLike[str]) -> Any:
-    import torch
-
-    try:
-        try:
-            return torch.load(path, map_location="meta", weights_only=True)
-        except pickle.UnpicklingError:
-            # Hyperparameters can be any object. The ledger is plain data, so they need not be built to read it.
-            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-            with torch.serialization.safe_globals([(type("Skipped", (_Skipped,), {}), name) for name in names]):
-                return torch.load(path, map_location="meta", weights_only=True)
-    except OSError as error:
-        raise PrivacyError(f"Cannot read the checkpoint {path}: {error.strerror or error}.") from error
-    except Exception as error:  # a damaged file can fail in any way
-        raise PrivacyError(
-            f"{path} is not a checkpoint that can be read without running code from it. If it is intact and you "
-            "trust it, load it yourself and call `Ledger.from_dict(checkpoint['lightning_dp']['ledger']).report()`."
-        ) from error

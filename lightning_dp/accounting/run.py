@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lightning_dp.accounting.accountants import Bound, bound
+from lightning_dp.accounting.accountants import PRV_ERROR, Bound, bound
 from lightning_dp.accounting.gaussian import Releases
 from lightning_dp.accounting.schedule import Schedule
 
@@ -42,7 +42,7 @@ class Run:
         answer = None if self.accountant == "rdp" else bound("pld", releases, releases, self.delta)
         answer = answer or bound("rdp", releases, releases, self.delta)
         assert answer is not None
-        return answer.epsilon
+        return answer.epsilon + (PRV_ERROR if self.accountant == "prv" else 0)
 
     def _releases(self, levels: list[range], steps: int) -> tuple[Releases, ...]:
         # σ never rises, so a level's last σ is its smallest, and charging it to every step can only overstate ε.
