@@ -1,0 +1,5 @@
+"""The `lightning-dp` command. Only `run` imports torch, so everything else answers at once."""
+
+from lightning_dp.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,75 @@
+"""Turns a YAML config and the command line's overrides into a model, a data module and a Trainer."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import yaml
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import Logger
+
+from lightning_dp.cli.errors import UsageError
+from lightning_dp.cli.folder import RunFolder
+from lightning_dp.cli.privacy_options import PrivacyOptions
+from lightning_dp.cli.progress import RunProgress
+from lightning_dp.cli.records import MetricsLog, SaveConfig
+
+TRAINER_DEFAULTS = {"devices": 1, "enable_autolog_hparams": False, "enable_model_summary": False}
+
+
+class RecipeCLI(LightningCLI):
+    """Builds `model`, `datamodule` and `trainer`, with the Trainer writing to `folder`. It runs nothing."""
+
+    def __init__(self, config: Path, overrides: list[str], privacy: PrivacyOptions, folder: RunFolder) -> None:
+        _check_readable(config)
+        self.arguments = [f"--config={config}", *overrides]
+        self.privacy = privacy
+        self.folder = folder
+        super().__init__(
+            run=False,
+            save_config_callback=None,
+            load_from_checkpoint_support=False,  # a checkpoint keeps the values that the model settled on
+            trainer_defaults=TRAINER_DEFAULTS,
+            parser_kwargs={"prog": "lightning-dp run", "exit_on_error": False},
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.link_arguments("data.synthetic", "model.init_args.synthetic", apply_on="instantiate")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        """The privacy options come last, so that no override can undo them."""
+        arguments = [argument for argument in self.arguments if argument != "--print_config"]
+        settings = yaml.safe_load(parser.dump(parser.parse_args(arguments), skip_none=False))
+        self.privacy.apply(settings["trainer"])
+        data = (settings.get("data") or {}).get("init_args", {})
+        if data.get("path"):  # so that the saved config runs from any folder
+            data["path"] = os.path.abspath(os.path.expanduser(data["path"]))
+        self.config = parser.parse_object(settings)
+        if "--print_config" in self.arguments:
+            print(parser.dump(self.config, skip_none=False), end="")
+            parser.exit()
+
+    def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:
+        settings = self.config_init["trainer"]
+        callbacks = [*settings["callbacks"], SaveConfig(self.folder, self.parser.dump(self.config, skip_none=False))]
+        if settings["enable_checkpointing"] is not False and not any(isinstance(c, ModelCheckpoint) for c in callbacks):
+            checkpoint = self.folder.checkpoint
+            callbacks.append(ModelCheckpoint(checkpoint.parent, checkpoint.stem, enable_version_counter=False))
+        if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+            callbacks.append(RunProgress())
+        chosen = settings["logger"] if isinstance(settings["logger"], list) else [settings["logger"]]
+        loggers = [MetricsLog(self.folder), *(logger for logger in chosen if isinstance(logger, Logger))]
+        return super().instantiate_trainer(callbacks=callbacks, logger=loggers, default_root_dir=self.folder.path)
+
+
+def _check_readable(config: Path) -> None:
+    """jsonargparse would refuse these files too, but without naming them."""
+    try:
+        with config.open("rb") as file:
+            settings = yaml.safe_load(file)
+    except yaml.YAMLError as error:
+        raise UsageError(f"{config} is not valid YAML: {error}") from error
+    if not isinstance(settings, dict) or "model" not in settings:
+        raise UsageError(f"{config} has no `model` section. `lightning-dp copy` writes a config to start from.")

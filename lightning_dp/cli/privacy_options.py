@@ -1,0 +1,58 @@
+"""What `--epsilon`, `--noise-multiplier` and `--no-privacy` do to the `trainer` section of a config."""
+
+import pkgutil
+from dataclasses import dataclass
+from typing import Any
+
+import lightning_dp
+from lightning_dp.cli.errors import UsageError
+
+Section = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class PrivacyOptions:
+    """At most one is set. With none, the config stands as written."""
+
+    epsilon: float | None = None
+    noise_multiplier: float | None = None
+    no_privacy: bool = False
+
+    def apply(self, trainer: Section) -> None:
+        callbacks = trainer["callbacks"] or []
+        callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
+        budgets = [callback for callback in callbacks if _is_a(callback, lightning_dp.PrivacyBudget)]
+
+        if self.no_privacy:
+            if _is_a(trainer["strategy"], lightning_dp.DPStrategy):
+                trainer["strategy"] = "auto"
+            callbacks = [callback for callback in callbacks if not _is_ours(callback)]
+        elif self.noise_multiplier is not None:
+            _private_strategy(trainer)["noise_multiplier"] = self.noise_multiplier
+            callbacks = [callback for callback in callbacks if callback not in budgets]
+        elif self.epsilon is not None:
+            _private_strategy(trainer)
+            if not budgets:
+                budgets = [{"class_path": "lightning_dp.PrivacyBudget", "init_args": {}}]
+                callbacks = [*callbacks, *budgets]
+            for budget in budgets:
+                budget["init_args"]["epsilon"] = self.epsilon
+        trainer["callbacks"] = callbacks
+
+
+def _private_strategy(trainer: Section) -> Section:
+    """The arguments of the config's DPStrategy, which is added if the config chose no strategy."""
+    if trainer["strategy"] == "auto":
+        trainer["strategy"] = {"class_path": "lightning_dp.DPStrategy", "init_args": {}}
+    if not _is_a(trainer["strategy"], lightning_dp.DPStrategy):
+        raise UsageError(f"`trainer.strategy` is {trainer['strategy']!r}, but privacy needs lightning_dp.DPStrategy.")
+    return trainer["strategy"]["init_args"]
+
+
+def _is_a(entry: Section | str, base: type) -> bool:
+    return isinstance(entry, dict) and issubclass(pkgutil.resolve_name(entry["class_path"]), base)
+
+
+def _is_ours(callback: Section) -> bool:
+    bases = pkgutil.resolve_name(callback["class_path"]).__mro__
+    return any(base.__module__.startswith("lightning_dp.callbacks") for base in bases)

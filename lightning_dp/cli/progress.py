@@ -1,0 +1,83 @@
+"""What the terminal shows during a run: one bar with the ε spent, and no advice that does not apply."""
+
+import contextlib
+import logging
+import math
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.callbacks import ProgressBar
+from tqdm import tqdm
+
+IRRELEVANT_WARNINGS = (
+    r".*does not have many workers",  # features and synthetic images are already in memory
+    r".*smaller than the logging interval",  # everything is logged by epoch
+    r"Checkpoint directory .* exists and is not empty",  # the folder was checked when it was claimed
+    r"The dirpath has changed",  # a resume into a new folder
+    r"Found \d+ module\(s\) in eval mode",  # frozen on purpose
+    r"Total length of .* across ranks is zero",  # no validation split
+    r".*LeafSpec.* is deprecated",  # Lightning's use of torch
+)
+
+
+class RunProgress(ProgressBar):
+    """One bar for the whole run, since an epoch of large batches has only a few steps."""
+
+    bar: tqdm | None = None
+    enabled = True
+
+    def disable(self) -> None:
+        self.enabled = False
+
+    def enable(self) -> None:
+        self.enabled = True
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        total = trainer.estimated_stepping_batches
+        self.bar = tqdm(
+            desc="Training",
+            initial=trainer.global_step,
+            total=total if 0 < total < math.inf else None,
+            unit="step",
+            mininterval=0.2 if sys.stderr.isatty() else 5,  # a log file keeps every redraw
+            disable=not self.enabled,
+        )
+
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
+        self._show(trainer)
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._show(trainer)
+        self._close()
+
+    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
+        self._close()
+
+    def _show(self, trainer: L.Trainer) -> None:
+        if self.bar is not None:
+            self.bar.set_postfix(trainer.progress_bar_metrics, refresh=False)
+            self.bar.update(trainer.global_step - self.bar.n)
+
+    def _close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+@contextlib.contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Hide Lightning's tips and device list. Its other warnings, and lightning_dp's messages, still show."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        for pattern in IRRELEVANT_WARNINGS:
+            warnings.filterwarnings("ignore", pattern)
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

@@ -1,0 +1,70 @@
+"""`lightning-dp run`: train, test, and say what it cost."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lightning_dp import DPStrategy
+from lightning_dp.cli.config import RecipeCLI
+from lightning_dp.cli.errors import UsageError
+from lightning_dp.cli.folder import claim_folder
+from lightning_dp.cli.privacy_options import PrivacyOptions
+from lightning_dp.cli.progress import quiet_lightning
+
+SYNTHETIC = "The data is synthetic, so the figures say nothing about real records. Give --data.path to use yours."
+NOT_PRIVATE = "NOT PRIVATE: this model was trained without differential privacy, and carries no guarantee."
+
+
+def run(config: Path, overrides: list[str], privacy: PrivacyOptions, out: Path | None, resume: Path | None) -> None:
+    if resume is not None:
+        _check_resumable(resume)
+    with quiet_lightning(), claim_folder(out, config.stem, resume) as folder:
+        cli = RecipeCLI(config, overrides, privacy, folder)
+        trainer, model, data = cli.trainer, cli.model, cli.datamodule
+        synthetic = getattr(data, "synthetic", False)
+        if synthetic:
+            print(SYNTHETIC, flush=True)
+
+        trainer.fit(model, datamodule=data, ckpt_path=resume, weights_only=True)
+        trainer.save_checkpoint(folder.checkpoint)
+        figures = {name: value.item() for name, value in trainer.callback_metrics.items() if name.startswith("val_")}
+        if is_overridden("test_step", model):
+            for tested in trainer.test(model, datamodule=data, verbose=False):
+                figures.update(tested)
+
+        guarantee, statement = _guarantee(trainer)
+        result = {**guarantee, **figures, "synthetic": synthetic, "statement": statement}
+        folder.result.write_text(_strict_json(result))
+
+    print()
+    for name, value in figures.items():
+        shown = f"{value:.3f}" if math.isfinite(value) else "undefined on this split"
+        print(f"{name:<18}{shown}{' (synthetic data)' if synthetic else ''}")
+    print(f"\n{statement}\n\nWrote {folder.path}")
+
+
+def _check_resumable(path: Path) -> None:
+    """Lightning would find out only after every image has been read."""
+    try:
+        torch.load(path, map_location="meta", weights_only=True)["optimizer_states"]
+    except Exception as error:  # a damaged pickle can raise almost anything
+        problem = "is not a full training checkpoint" if path.is_file() else "is not a file"
+        raise UsageError(f"--ckpt_path {path} {problem}. Give the last.ckpt of an earlier run.") from error
+
+
+def _guarantee(trainer: L.Trainer) -> tuple[dict[str, Any], str]:
+    if isinstance(trainer.strategy, DPStrategy):
+        report = trainer.strategy.report()
+        return {"private": math.isfinite(report.epsilon) and not report.caveats, **report.to_dict()}, str(report)
+    return {"private": False, "epsilon": None, "delta": None, "unit": None, "steps": trainer.global_step}, NOT_PRIVATE
+
+
+def _strict_json(values: dict[str, Any]) -> str:
+    """JSON has no NaN or infinity, so those become null."""
+    finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in values.items()}
+    return json.dumps(finite, indent=2, allow_nan=False) + "\n"
