@@ -124,11 +124,13 @@ def _divergences(sigma: float, rate: float) -> Floats:
         return "failed to converge" not in str(record.msg)
 
     accountant = rdp.RdpAccountant(_ORDERS)
-    logger = logging.getLogger("absl")
+    logger, placeholder = logging.getLogger("absl"), logging.NullHandler()
+    logging.root.addHandler(placeholder)  # absl configures the user's root logger if it finds no handler there
     logger.addFilter(worth_saying)
     try:
         accountant.compose(PoissonSampledDpEvent(rate, GaussianDpEvent(sigma)))
     finally:
         logger.removeFilter(worth_saying)
+        logging.root.removeHandler(placeholder)
     # The library answers ε = 0 to a divergence that has rounded below zero, and a NaN would win its argmin.
     return np.where(np.isnan(accountant.rdp), np.inf, np.maximum(accountant.rdp, 0) + _ROUNDING)

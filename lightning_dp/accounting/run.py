@@ -1,5 +1,6 @@
 """The ε of a run after any number of steps. Calibration, halting and reporting all call `Run.spent`."""
 
+import math
 from dataclasses import dataclass
 
 from lightning_dp.accounting.accountants import PRV_ERROR, Bound, bound
@@ -35,8 +36,9 @@ class Run:
 
     def estimate(self, steps: int) -> float:
         """A quick guess at `spent`, for a search to start from. It is not a bound, and is never reported."""
+        sigma = self.schedule.sigma
         releases = self._mean_releases() + tuple(
-            Releases(self.schedule.sigma(level[len(level) // 2]), self.sample_rate, len(level))
+            Releases(math.sqrt(sigma(level[0])) * math.sqrt(sigma(level[-1])), self.sample_rate, len(level))
             for level in self.schedule.levels(steps, _ESTIMATE_WIDTH)
         )
         answer = None if self.accountant == "rdp" else bound("pld", releases, releases, self.delta)
