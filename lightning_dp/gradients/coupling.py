@@ -1,0 +1,138 @@
+"""Start-up checks that a step still means the same when each example runs alone.
+
+They protect accuracy; isolation is what protects privacy. They quote no value and leave no state behind.
+"""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_dp.errors import PrivacyError
+from lightning_dp.gradients.alone import Alone, loss_in
+from lightning_dp.gradients.arithmetic import ieee_float32, precise
+from lightning_dp.gradients.engine import plain_gradient
+from lightning_dp.gradients.seeding import seeded
+from lightning_dp.gradients.state import StateGuard
+from lightning_dp.gradients.torch_internals import plain_execution
+
+_SKETCH = 1021
+_DIVISIONS = (Tensor.__truediv__, Tensor.div, torch.div)
+
+
+class _Additive(Alone):
+    """Turns means into sums, so that weighted and masked means add up over examples too. Turns dropout off."""
+
+    def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        if func is F.dropout:
+            return args[0]
+        if kwargs.get("scale_grad_by_freq"):  # counted within each example, it still does its job
+            kwargs = {**kwargs, "scale_grad_by_freq": False}
+        elif kwargs.get("reduction") == "mean":
+            kwargs = {**kwargs, "reduction": "sum"}
+        elif func in (Tensor.mean, torch.mean) and len(args) == 1 and not kwargs and args[0].requires_grad:
+            return args[0].sum()
+        elif func in _DIVISIONS and _is_normaliser(*args):
+            return args[0]
+        return func(*args, **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is F.cross_entropy or func is F.nll_loss:
+            return self.run(func, args, kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _is_normaliser(numerator: Any, denominator: Any = None) -> bool:
+    both = isinstance(numerator, Tensor) and isinstance(denominator, Tensor)
+    return both and numerator.dim() == denominator.dim() == 0 and numerator.requires_grad > denominator.requires_grad
+
+
+class Rehearsal:
+    """Runs the step on ordinary batches, repeatably, and undoes whatever it writes."""
+
+    def __init__(self, model: nn.Module, step: Callable[[Sequence[int]], Any], parameters: Sequence[Tensor]) -> None:
+        self._guard, self._step, self._parameters = StateGuard(model), step, parameters
+        # Convolutions on an accelerator run in TF32 by default.
+        floor = 1e-5 if parameters[0].is_cpu else 1e-3
+        #: The relative error to expect in a gradient.
+        self.rounding = max(floor, *(8 * torch.finfo(parameter.dtype).eps for parameter in parameters))
+
+    @contextlib.contextmanager
+    def _trial(self) -> Iterator[None]:
+        self._guard.begin_step()
+        self._guard.copy_values(include_weights=False)
+        try:
+            with torch.enable_grad(), plain_execution(), ieee_float32():
+                yield
+        finally:
+            self._guard.end_pass()
+            self._guard.end_step(keep=False)
+            for parameter in self._parameters:
+                parameter.grad = None
+
+    def _run(self, rows: Sequence[int], seed: int) -> Any:
+        with seeded(seed, self._parameters[0].device), _Additive():
+            return self._step(rows)
+
+    def last_loss(self, *batches: Sequence[int]) -> float:
+        """The loss of the last batch, when they run in turn."""
+        with self._trial():
+            loss = [loss_in(self._run(rows, seed=0)) for rows in batches][-1]
+            return 0.0 if loss is None else float(loss.detach())
+
+    def sketch(self, rows: Sequence[int], seed: int) -> Tensor:
+        """A short linear summary of the loss and its gradient."""
+        with self._trial():
+            output = self._run(rows, seed)
+            loss, gradient = loss_in(output), plain_gradient(output, self._parameters)
+        parts = [torch.zeros(1) if loss is None else loss.detach().reshape(1)]
+        for parameter in self._parameters:
+            flat = precise(gradient.get(parameter, parameter.new_zeros(1))).to_dense().flatten()
+            even = len(flat) - len(flat) % _SKETCH
+            parts.append(flat[:even].view(-1, _SKETCH).sum(0) + F.pad(flat[even:], (0, _SKETCH - len(flat) + even)))
+        return torch.cat([part.cpu().double() for part in parts])
+
+
+def differ(first: float, second: float) -> bool:
+    return not np.isclose(first, second, rtol=1e-4, atol=1e-7, equal_nan=True)
+
+
+def refuse_carried_state(rehearsal: Rehearsal, rows: Sequence[int]) -> None:
+    first, second = [rows[0]], [rows[-1]]
+    after_itself, after_another = rehearsal.last_loss(second, second), rehearsal.last_loss(first, second)
+    if differ(after_itself, after_another) and not differ(after_itself, rehearsal.last_loss(second, second)):
+        raise PrivacyError(
+            "`training_step` keeps something from one batch in an attribute and uses it on the next, which would "
+            "carry private data past the noise. Compute the loss from the batch and the parameters alone."
+        )
+
+
+def refuse_coupled_loss(rehearsal: Rehearsal, rows: Sequence[int], pad_alike: bool) -> None:
+    """A loss that adds up over examples has g(a, c) + g(b, d) = g(a, d) + g(b, c), for any parts a to d of a batch.
+
+    A weighted mean only rescales the four gradients, so the test is whether they are linearly dependent.
+    With `pad_alike`, every batch also holds all four parts, so that a collate function pads them to one length.
+    """
+    width = 2 if len(rows) >= 8 else 1
+    for seed in range(3 if len(rows) >= 4 else 0):
+        chosen = random.Random(seed).sample(rows, 4 * width)
+        a, b, c, d = (chosen[start : start + width] for start in range(0, 4 * width, width))
+        batches = [left + right + (chosen if pad_alike else []) for left in (a, b) for right in (c, d)]
+        sketches = torch.stack([rehearsal.sketch(batch, seed) for batch in batches])
+        if not sketches.isfinite().all():
+            continue
+        largest, second, _, smallest = torch.linalg.svdvals(sketches)
+        if smallest > max(rehearsal.rounding * largest, 1e-3 * second):
+            repeated = rehearsal.sketch(batches[0], seed)
+            if (repeated - sketches[0]).norm() < smallest / 4:  # or else the step is random in a way we cannot repeat
+                raise PrivacyError(
+                    "The loss couples examples: one example's gradient depends on the others in its batch, as with a "
+                    "contrastive or Cox loss, mixup, or scaling by batch statistics. Private training runs each "
+                    "example alone, where such a loss degenerates. Use a loss that is a sum or mean over examples, "
+                    "or make each dataset item hold all that its loss needs, from one person only."
+                )

@@ -1,0 +1,176 @@
+"""Turns examples into a clipped sum, by the fastest exact route that the model allows."""
+
+import os
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_dp.errors import PrivacyError
+from lightning_dp.gradients.alone import Alone, loss_in
+from lightning_dp.gradients.branches import Branches, Divergence, PerExample, Randomness
+from lightning_dp.gradients.clipping import ClippedSum, Gradient
+from lightning_dp.gradients.examples import Examples
+from lightning_dp.gradients.isolation import Habits, Isolation, Retry
+from lightning_dp.gradients.state import StateGuard
+from lightning_dp.gradients.tape import Tape, Unmappable
+from lightning_dp.gradients.torch_internals import has_backward_hooks, mapping, plain_execution, unmapped
+from lightning_dp.gradients.withheld import withhold
+
+_OWN_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+
+#: Takes a batch and whether it is mapped, and returns what `training_step` does.
+Step = Callable[[Any, bool], Any]
+
+
+class Engine:
+    """An example's gradient is that of `step` on a batch that holds it alone."""
+
+    def __init__(self, model: nn.Module, step: Step, one_by_one: bool = False) -> None:
+        self.guard = StateGuard(model)
+        self._model, self._step = model, step
+        self._habits = Habits()
+        self._one_by_one = one_by_one
+        self._unmappable: str | None = None
+        self._splits_finely = False
+        #: Placeholders for what the step returns beside its loss.
+        self.extra_outputs: dict[str, Any] = {}
+        if not one_by_one and any(map(has_backward_hooks, model.modules())):
+            self._give_up_mapping("a module has a backward hook")
+
+    def accumulate(self, groups: Iterable[Examples], total: ClippedSum, keep_state: bool = True) -> None:
+        """Add one logical batch to `total`."""
+        self.guard.begin_step()
+        if not keep_state:
+            self.guard.copy_values(include_weights=False)
+        finished = False
+        try:
+            for examples in groups:
+                self._add(examples, total)
+            finished = True
+        finally:
+            self.guard.end_step(keep=keep_state and finished)
+
+    def slow_spots(self) -> list[str]:
+        """What is exact but slow, and what to change."""
+        if self._unmappable:
+            return [f"Examples run one at a time, because {self._unmappable}. Change that to use the fast path."]
+        names = {parameter: name for name, parameter in self._model.named_parameters()}
+        by_cause: dict[str, list[str]] = {}
+        for parameter, cause in self._habits.written_out.items():
+            by_cause.setdefault(cause, []).append(f"`{names.get(parameter, 'a parameter')}`")
+        spots = [
+            f"Each example's gradient is written out for {', '.join(owners)} ({cause}). Use the parameter directly "
+            "in a linear, convolution or embedding operation, or see `lightning_dp.register_rule`."
+            for cause, owners in by_cause.items()
+        ]
+        if self._habits.looped:
+            operations = ", ".join(f"`{name}`" for name in sorted(self._habits.looped))
+            spots.append(f"{operations} ran in a loop over examples. Prefer masks to shapes that depend on data.")
+        if self._splits_finely:
+            spots.append(
+                "The batch splits into many small ones, because code branches on its values. Use `torch.where`."
+            )
+        return spots
+
+    def _add(self, examples: Examples, total: ClippedSum) -> None:
+        # Each entry: examples, the rows of them still to add, and the random state to replay them with.
+        work: list[tuple[Examples, Sequence[int], Randomness | None]] = [(examples, range(examples.size), None)]
+        while work:
+            examples, rows, randomness = work.pop()
+            if self._one_by_one:
+                self._add_one_by_one(examples, rows, total)
+                continue
+            if randomness:
+                randomness.restore()
+            randomness = randomness or Randomness(total.flat.device)
+            branches = Branches(rows, randomness, self.guard.data_was_read)
+            try:
+                gradients = self.gradients(examples, total, branches)
+            except Divergence as divergence:
+                self._splits_finely |= len(divergence.groups) > 4
+                groups = [*divergence.groups, *filter(None, [branches.postponed])]
+                work += [(examples.select(group), range(len(group)), None) for group in groups]
+            except (PrivacyError, torch.OutOfMemoryError):
+                raise
+            except (Retry, Unmappable, Exception) as obstacle:
+                # A fault in the user's own code will come again, with its usual traceback, one example at a time.
+                if not isinstance(obstacle, Retry):
+                    self._give_up_mapping(_cause(obstacle))
+                work.append((examples, rows, None))
+            else:
+                total.add_batch(gradients, examples.size, _mask(branches.rows, examples.size, total.flat.device))
+                work += [(examples, branches.postponed, randomness)] if branches.postponed else []
+            finally:
+                self.guard.end_pass()
+
+    def gradients(self, examples: Examples, total: ClippedSum, branches: Branches) -> list[Gradient]:
+        """One forward and one backward pass over all examples."""
+        with torch.enable_grad(), plain_execution(), mapping(examples.size) as level:
+            with unmapped():
+                tape = Tape(total.totals, examples.size, level, self._habits.channels_last)
+                # Copies, since user code may write to its batch and a pass may have to be repeated.
+                batch = examples.batch(
+                    lambda c: tape.mapped(c.clone()) if isinstance(c, Tensor) else PerExample(c, branches)
+                )
+            with Isolation(tape, branches, self._habits) as isolation:
+                output = self._step(batch, True)
+            isolation.check_views()
+            loss = loss_in(output)
+            with unmapped():
+                self._note_outputs(output)
+                losses = None if loss is None else tape.whole(loss)
+        del batch, output, loss
+        gradients = [] if losses is None else tape.backward(losses)
+        self._habits.written_out.update(dict.fromkeys(tape.computed_weights, "a weight is computed from it"))
+        return gradients
+
+    def _add_one_by_one(self, examples: Examples, rows: Sequence[int], total: ClippedSum) -> None:
+        self.guard.data_was_read(include_weights=True)
+        for row in rows:
+            try:
+                with torch.enable_grad(), plain_execution(), Alone():
+                    output = self._step(examples.alone(row), False)
+                self._note_outputs(output)
+                gradient = plain_gradient(output, total.parameters)
+            finally:
+                for parameter in total.parameters:
+                    parameter.grad = None  # in case the step called `backward` itself
+                self.guard.end_pass()
+            total.add_example(gradient)
+
+    def _note_outputs(self, output: Any) -> None:
+        if hasattr(output, "keys") and not self.extra_outputs:
+            self.extra_outputs = {key: withhold(value) for key, value in output.items() if key != "loss"}
+
+    def _give_up_mapping(self, cause: str) -> None:
+        self._one_by_one, self._unmappable = True, cause
+
+
+def plain_gradient(output: Any, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    with torch.enable_grad():
+        loss = loss_in(output)
+    if loss is None or not loss.requires_grad:
+        return {}
+    gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
+    return {p: gradient for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None}
+
+
+def _mask(rows: Sequence[int], size: int, device: torch.device) -> Tensor | None:
+    if len(rows) == size:
+        return None
+    return torch.zeros(size, dtype=torch.bool, device=device).index_fill_(0, torch.tensor(rows, device=device), True)
+
+
+def _cause(obstacle: BaseException) -> str:
+    """Names the place but not the error's text, which could quote data."""
+    if isinstance(obstacle, Unmappable):
+        return f"of `training_step`: {obstacle}"
+    if "setup_context" in str(obstacle) or "does not have vmap support" in str(obstacle):
+        return "a custom `autograd.Function` has no vmap rule (see `lightning_dp.register_rule`)"
+    frames = traceback.extract_tb(obstacle.__traceback__)
+    frame = next((f for f in reversed(frames) if not f.filename.startswith(_OWN_FOLDERS)), frames[-1])
+    return f"{frame.filename}, line {frame.lineno}, cannot run under `torch.vmap` ({type(obstacle).__name__})"

@@ -1,0 +1,105 @@
+"""Examples that were each collated alone, stacked so that they can run together."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# None for a leaf, or (container type, keys, children). It holds no value from any example.
+Structure = tuple[type, tuple[Hashable, ...] | None, tuple[Any, ...]] | None
+
+
+def flatten(tree: Any, leaves: list[Any]) -> Structure:
+    """Append the leaves of a batch to `leaves`, and return its structure."""
+    kind = type(tree)
+    if issubclass(kind, Mapping):
+        keys, children = tuple(tree), tree.values()
+    elif issubclass(kind, list | tuple | None):
+        keys, children = None, tree or ()
+    elif dataclasses.is_dataclass(kind) and hasattr(tree, "__dict__"):
+        keys, children = tuple(vars(tree)), vars(tree).values()
+    else:
+        leaves.append(tree)
+        return None
+    return kind, keys, tuple(flatten(child, leaves) for child in children)
+
+
+def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, parts = structure
+    children = [rebuild(part, leaves) for part in parts]
+    if keys is None:
+        return None if kind is type(None) else getattr(kind, "_make", kind)(children)
+    fields = dict(zip(keys, children, strict=True))
+    if issubclass(kind, Mapping):
+        return fields if kind is defaultdict else kind(fields)  # type: ignore[call-arg]
+    instance: Any = object.__new__(kind)
+    vars(instance).update(fields)
+    return instance
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    leaves: list[Any] = []
+    return rebuild(flatten(tree, leaves), map(change, leaves))
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Batches of one that agree in structure and shapes.
+
+    Each column is one leaf of all of them: a tensor with a new first axis, or a list of other values.
+    """
+
+    structure: Structure
+    columns: tuple[Tensor | list[Any], ...]
+    size: int
+
+    @classmethod
+    def group(cls, batches_of_one: Iterable[Any]) -> list["Examples"]:
+        """Stack those that are alike. Nothing is padded, so no example depends on its companions."""
+        alike: dict[tuple[Structure, tuple[Any, ...]], list[list[Any]]] = defaultdict(list)
+        for batch in batches_of_one:
+            leaves: list[Any] = []
+            structure = flatten(batch, leaves)
+            shapes = tuple((leaf.shape, leaf.dtype) if _stacks(leaf) else None for leaf in leaves)
+            alike[structure, shapes].append(leaves)
+        return [
+            cls(
+                structure,
+                tuple(torch.stack(c) if _stacks(c[0]) else list(c) for c in zip(*rows, strict=True)),
+                len(rows),
+            )
+            for (structure, _), rows in alike.items()
+        ]
+
+    @classmethod
+    def from_rows(cls, batch: Any, size: int) -> "Examples":
+        """The same, from a batch in which every leaf is a tensor whose row i comes from example i alone."""
+        leaves: list[Tensor] = []
+        structure = flatten(batch, leaves)
+        return cls(structure, tuple(leaf.unsqueeze(1) for leaf in leaves), size)
+
+    def batch(self, leaf: Callable[[Any], Any]) -> Any:
+        """What user code is given, with `leaf` choosing what stands for each column."""
+        return rebuild(self.structure, map(leaf, self.columns))
+
+    def alone(self, row: int) -> Any:
+        # A copy, since user code may write to its batch and a pass may have to be repeated.
+        return self.batch(lambda column: column[row].clone() if isinstance(column, Tensor) else column[row])
+
+    def select(self, rows: Sequence[int]) -> "Examples":
+        columns = tuple(c[list(rows)] if isinstance(c, Tensor) else [c[row] for row in rows] for c in self.columns)
+        return Examples(self.structure, columns, len(rows))
+
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Examples":
+        columns = tuple(change(column) if isinstance(column, Tensor) else column for column in self.columns)
+        return Examples(self.structure, columns, self.size)
+
+
+def _stacks(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested

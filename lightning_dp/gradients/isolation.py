@@ -1,0 +1,213 @@
+"""Runs user code under vmap, where it sees a batch of one. Examples then cannot mix, whatever the loss or layout.
+
+Every torch operation passes through `Isolation.run`, which tries, in order: a fast rule, vmap's own rule with
+per-example copies of any weights, and a loop over examples.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_dp.gradients.alone import Alone
+from lightning_dp.gradients.branches import Branches, PerExample
+from lightning_dp.gradients.rules import DECOMPOSITIONS, RULES
+from lightning_dp.gradients.tape import Tape, Unmappable
+from lightning_dp.gradients.torch_internals import (
+    is_mapped,
+    mapping_depth,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    unmapped,
+    unwrap,
+    version,
+)
+
+_FACTORIES = {
+    *(torch.zeros, torch.ones, torch.empty, torch.full, torch.tensor),
+    *(torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like),
+    *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.new_full, Tensor.repeat, Tensor.clone),
+}
+_DIFFERENTIATION = {torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.register_hook}
+# A weight in one of these is no larger than an activation, so writing out its gradient is the fast rule.
+_ELEMENTWISE = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "rdiv", "iadd", "isub", "imul", "idiv"}
+_ELEMENTWISE |= {"addcmul", "where", "cat", "concat", "stack", "to", "type_as", "expand_as", "setitem", "prelu"}
+
+
+@dataclass
+class Habits:
+    """What earlier passes learnt about this model. It changes how they run, never what they compute."""
+
+    channels_last: bool = True
+    #: Give each example its own `torch.zeros(...)`, for code that then fills it in place.
+    private_scratch: bool = False
+    #: Operations that were looped over, and (operation, weight) pairs with no fast rule.
+    looped: set[str] = field(default_factory=set)
+    written_out: dict[Tensor, str] = field(default_factory=dict)
+
+
+class Retry(BaseException):
+    """A habit has changed; run the pass again."""
+
+
+class Isolation(Alone):
+    def __init__(self, tape: Tape, branches: Branches, habits: Habits) -> None:
+        super().__init__()
+        self._tape, self._branches, self._habits = tape, branches, habits
+        self._copied_views: list[tuple[Tensor, int]] = []
+
+    def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        mapped = trainable = False
+        for tensor in _tensors(args, kwargs):
+            if is_mapped(tensor):
+                mapped = True
+            elif tensor.requires_grad:
+                trainable = True
+        if mapping_depth() != 1:  # inside the user's own vmap; the tape notices any parameter used there
+            return func(*args, **kwargs)
+        if func in _DIFFERENTIATION:
+            raise Unmappable("it computes or hooks gradients itself")
+        if (mapped or trainable) and (output := self._by_rule(func, args, kwargs)) is not NotImplemented:
+            return output
+        if mapped:
+            return self._on_mapped(func, *(self._with_own_weights(func, args, kwargs) if trainable else (args, kwargs)))
+        output = func(*args, **kwargs)
+        if isinstance(output, Tensor):
+            if is_mapped(output):  # it drew random numbers, which differ between examples
+                return self._on_mapped(func, *self._with_own_weights(func, args, kwargs)) if trainable else output
+            if self._habits.private_scratch and func in _FACTORIES:
+                with unmapped():
+                    return self._tape.mapped(self._tape.whole(output).clone())
+        return output
+
+    def check_views(self) -> None:
+        if any(version(tensor) != before for tensor, before in self._copied_views):
+            self._habits.channels_last = False
+            raise Retry
+
+    def _by_rule(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        if rule := RULES.get(func):
+            with unmapped():
+                return rule(self._tape, *args, **kwargs)
+        if decomposition := DECOMPOSITIONS.get(func):
+            with self:
+                return decomposition(*args, **kwargs)
+        return NotImplemented
+
+    def _with_own_weights(self, func: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+        """The exact fallback: each example sees its own copy of a weight, and so gets its own gradient."""
+
+        def own(tensor: Tensor) -> Tensor:
+            if is_mapped(tensor) or not tensor.requires_grad:
+                return tensor
+            if tensor.numel() > 1 and _name(func) not in _ELEMENTWISE:
+                self._habits.written_out.update(dict.fromkeys(self._tape.sources(tensor), _name(func)))
+            return self._tape.mapped(self._tape.whole(tensor))
+
+        if _writes_to_first(func) and not is_mapped(args[0]):
+            self._refuse_shared_write()
+        with unmapped():
+            return tree_map_only(Tensor, own, (args, kwargs))
+
+    def _on_mapped(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        if func is Tensor.item:  # a tensor with no axes acts as a number, and can differ between examples
+            return args[0].detach().reshape(())
+        if func is Tensor.requires_grad_:
+            return args[0]
+        if func is Tensor.__repr__ or func is Tensor.__format__:
+            return "<withheld>"
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+        if func in (Tensor.view, Tensor.view_as) and self._habits.channels_last:
+            # The view fails on our layout, not the user's. A copy does as well, while nobody writes to either.
+            copy = (Tensor.reshape if func is Tensor.view else Tensor.reshape_as)(*args, **kwargs)  # type: ignore[operator]
+            self._copied_views += [(whole, version(whole)) for whole in (unwrap(args[0]), unwrap(copy))]
+            return copy
+        if _writes_to_first(func) and not is_mapped(args[0]):
+            self._refuse_shared_write()
+        with unmapped():
+            return self._loop(func, args, kwargs)
+
+    def _refuse_shared_write(self) -> None:
+        if self._habits.private_scratch:
+            raise Unmappable("it writes values of the batch into a tensor that outlives the step")
+        self._habits.private_scratch = True
+        raise Retry
+
+    def _loop(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        """Run one operation on each example in turn, and stack the results."""
+        tensors = set(_tensors(args, kwargs))
+        # Copies, so that an operation with a hidden side effect cannot carry one example over to the next.
+        copies = {tensor: tensor.clone() for tensor in tensors if not is_mapped(tensor)}
+        wholes = {tensor: unwrap(tensor) for tensor in tensors if is_mapped(tensor)}
+        in_place = _writes_to_first(func) or kwargs.get("inplace")
+        rows = {
+            t: [whole[row] for row in range(len(whole))] if in_place else whole.unbind() for t, whole in wholes.items()
+        }
+
+        def on_row(row: int) -> Any:
+            own_args, own_kwargs = _swap((args, kwargs), lambda t: rows[t][row] if t in rows else copies[t])
+            return func(*own_args, **own_kwargs)
+
+        results = {row: on_row(row) for row in self._branches.rows}
+        if not all(torch.allclose(copy, tensor, 0, 0, equal_nan=True) for tensor, copy in copies.items()):
+            raise Unmappable(f"`{_name(func)}` writes values of the batch into a shared tensor")
+        if in_place:
+            return None if func is Tensor.__setitem__ else args[0]
+        chosen = results[self._branches.agree({row: _outline(result) for row, result in results.items()})]
+        if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(chosen)):
+            return chosen
+        self._habits.looped.add(_name(func))
+        followed = set(self._branches.rows)
+        idle = tree_map_only(Tensor, Tensor.detach, chosen)
+        return tree_map(self._stack, *(results[row] if row in followed else idle for row in range(self._tape.size)))
+
+    def _stack(self, *leaves: Any) -> Any:
+        return self._tape.mapped(torch.stack(leaves)) if isinstance(leaves[0], Tensor) else leaves[0]
+
+
+def _tensors(args: tuple, kwargs: dict) -> list[Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) is PerExample:
+            raise Unmappable("it passes Python values of the batch to torch; have the dataset return tensors")
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors(value, {})  # type: ignore[arg-type]
+    return found
+
+
+def _swap(value: Any, swap: Any) -> Any:
+    if isinstance(value, Tensor):
+        return swap(value)
+    if isinstance(value, dict):
+        return {key: _swap(item, swap) for key, item in value.items()}
+    return type(value)(_swap(item, swap) for item in value) if type(value) in (list, tuple) else value
+
+
+def _outline(result: Any) -> Any:
+    """All that Python code can see of a result."""
+    if isinstance(result, Tensor):
+        return result.shape
+    if isinstance(result, list | tuple):
+        return tuple(map(_outline, result))
+    if isinstance(result, int | float | None):
+        return repr(result)
+    raise Unmappable(f"it turns a tensor into a `{type(result).__name__}`")
+
+
+def _name(func: Any) -> str:
+    return getattr(func, "__name__", str(func)).strip("_")
+
+
+def _writes_to_first(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    if name.startswith("__"):
+        return name == "__setitem__" or (name.startswith("__i") and name not in ("__int__", "__index__", "__invert__"))
+    return name.endswith("_")

@@ -1,0 +1,65 @@
+"""Table look-ups. Memory grows with the rows touched, not with the table."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_dp.gradients.forms import Rows
+from lightning_dp.gradients.rules.registry import all_shared, decomposition, rule
+from lightning_dp.gradients.tape import Tape
+
+
+@rule(F.embedding)
+def embedding(
+    tape: Tape,
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    scale_grad_by_freq: bool = False,
+    **_: Any,
+) -> Any:
+    if not all_shared(weight):
+        return NotImplemented
+    whole, size, table_rows = tape.whole(input), tape.size, len(weight)
+
+    def of_weight(grad: Tensor, ids: Tensor) -> Rows:
+        ids = ids.reshape(size, -1).long()
+        values = grad.reshape(*ids.shape, grad.shape[-1])
+        if padding_idx is not None:
+            values = values.masked_fill((ids == padding_idx % table_rows)[..., None], 0)
+        if scale_grad_by_freq:
+            values = values / (ids[:, :, None] == ids[:, None, :]).sum(2, keepdim=True)
+        return Rows(ids, values, table_rows)
+
+    return tape.mapped(tape.record(F.embedding(whole, weight.detach()), [(weight, of_weight)], whole))
+
+
+@decomposition(F.embedding_bag)
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    **_: Any,
+) -> Any:
+    if scale_grad_by_freq or not input.numel():
+        return NotImplemented
+    vectors = F.embedding(input, weight, padding_idx)
+    if per_sample_weights is not None:
+        vectors = vectors * per_sample_weights[..., None]
+    members = torch.ones_like(input, dtype=torch.bool) if padding_idx is None else input != padding_idx % len(weight)
+    if offsets is not None and input.dim() == 1:
+        positions = torch.arange(len(input), device=input.device)
+        ends = offsets[1:] if include_last_offset else F.pad(offsets[1:], (0, 1), value=len(input))
+        members = members & (offsets[: len(ends), None] <= positions) & (positions < ends[:, None])
+    members = members[..., None]  # [bag, position, 1]
+    if mode == "max":
+        return torch.where(members, vectors, -torch.inf).max(1).values.where(members.any(1), 0)
+    total = torch.where(members, vectors, 0).sum(1)
+    return total if mode == "sum" else total / members.sum(1).clamp(min=1)

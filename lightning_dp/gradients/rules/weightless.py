@@ -1,0 +1,44 @@
+"""Operations with no weights that vmap runs slowly or at the wrong precision."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_dp.gradients.rules.registry import RULES, all_shared, rule
+from lightning_dp.gradients.tape import Tape
+
+
+def _classification_loss(
+    loss: Callable[..., Tensor], tape: Tape, input: Tensor, target: Tensor, *, reduction: str, **options: Any
+) -> Any:
+    if not all_shared(options["weight"]) or options["size_average"] is not None or options["reduce"] is not None:
+        return NotImplemented
+    scores, targets = tape.whole(input), tape.whole(target)
+    if input.dim() == 1:
+        each = loss(scores, targets, reduction="none", **options)
+    else:
+        each = loss(scores.flatten(0, 1), targets.flatten(0, 1), reduction="none", **options)
+        each = each.unflatten(0, scores.shape[:2])
+    if reduction != "none":  # a mean over class indices has been rewritten as a sum by now
+        each = getattr(each.reshape(tape.size, -1), reduction)(1)
+    return tape.mapped(each)
+
+
+RULES.update({loss: partial(_classification_loss, loss) for loss in (F.cross_entropy, F.nll_loss)})
+
+
+@rule(F.dropout)
+def dropout(tape: Tape, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    if not training or not p:
+        return input
+    if inplace and all_shared(input):
+        return NotImplemented
+    return tape.mapped(F.dropout(tape.whole(input), p, training, inplace))
+
+
+@rule(F.one_hot)
+def one_hot(tape: Tape, tensor: Tensor, num_classes: int = -1) -> Any:
+    return NotImplemented if num_classes < 0 else tape.mapped(F.one_hot(tape.whole(tensor), num_classes))

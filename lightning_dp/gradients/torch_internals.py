@@ -1,0 +1,118 @@
+"""Every private torch interface that the engine needs, kept in one place and under test."""
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from torch._C import _functorch
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
+
+functorch: Any = _functorch
+
+is_mapped: Callable[[Tensor], bool] = functorch.is_batchedtensor
+mapping_depth: Callable[[], int] = functorch.get_dynamic_layer_stack_depth
+
+
+@contextlib.contextmanager
+def mapping(size: int) -> Iterator[int]:
+    """The inside of `torch.vmap`, with independent randomness for each example. Yields the level to wrap at."""
+    torch._functorch.vmap.lazy_load_decompositions()
+    level = functorch._vmap_increment_nesting(size, "different")
+    # torch's own loop for operations with no batching rule is silent about which they are; ours is not.
+    functorch._set_vmap_fallback_enabled(False)
+    try:
+        yield level
+    finally:
+        functorch._set_vmap_fallback_enabled(True)
+        functorch._vmap_decrement_nesting()
+
+
+class unmapped:
+    """Step outside the mapping, to run ordinary torch code on whole batches."""
+
+    def __enter__(self) -> None:
+        self._layer = functorch.pop_dynamic_layer_stack()
+
+    def __exit__(self, *exception: object) -> None:
+        functorch.push_dynamic_layer_stack(self._layer)
+
+
+def wrap(whole: Tensor, level: int) -> Tensor:
+    """Hide the first axis: user code then sees one example."""
+    return functorch._add_batch_dim(whole, 0, level)
+
+
+def unwrap(mapped: Tensor) -> Tensor:
+    """All examples of a mapped tensor, along the first axis."""
+    whole, axis = functorch.get_unwrapped(mapped), functorch.maybe_get_bdim(mapped)
+    return whole.movedim(axis, 0) if axis else whole
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the in-place writes to a tensor and its views."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def storage_users(tensor: Tensor) -> int:
+    """Rises by one for each tensor that shares this memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def has_backward_hooks(owner: Tensor | torch.nn.Module) -> bool:
+    names = ("_backward_hooks", "_backward_pre_hooks", "_post_accumulate_grad_hooks")
+    return any(getattr(owner, name, None) for name in names)
+
+
+def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """`left @ right + bias`, without autograd."""
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+
+
+def opened(function: Any) -> Callable[..., Any]:
+    """A copy of a `torch.nn.functional` function whose inner operations reach a torch function mode."""
+    scope = {**function.__globals__, "has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Shadow an attribute for a while."""
+    had, previous = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if had:
+            setattr(owner, name, previous)
+        else:
+            delattr(owner, name)
+
+
+@contextlib.contextmanager
+def plain_execution() -> Iterator[None]:
+    """Run checkpointed and compiled regions as ordinary code.
+
+    A recomputation would happen outside the mapping, and compiled code hides its operations from the tape.
+    """
+    checkpoint = torch.utils.checkpoint
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replaced(checkpoint, "_checkpoint_hook", contextlib.nullcontext))
+        stack.enter_context(replaced(checkpoint.CheckpointFunction, "apply", lambda run, _, *args: run(*args)))
+        if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) is not None:
+            stack.enter_context(replaced(dynamo, "_stance", dynamo.DynamoStance("force_eager")))
+        # Only for speed: told that it is being traced, transformers builds its masks without looking at them.
+        for name in ("transformers.masking_utils", "transformers.modeling_utils"):
+            if (module := sys.modules.get(name)) is not None:
+                stack.enter_context(replaced(module, "is_tracing", lambda tensor=None: True))
+        yield
