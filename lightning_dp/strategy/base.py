@@ -1,0 +1,148 @@
+"""Joins private training to Lightning's loop, whatever the devices."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+
+from lightning_dp.accounting import PrivacyReport
+from lightning_dp.callbacks import PerSampleGradients
+from lightning_dp.callbacks.base import Private
+from lightning_dp.errors import PrivacyError
+from lightning_dp.strategy import lightning_internals
+from lightning_dp.strategy.fit import PrivateFit
+from lightning_dp.strategy.loader import PoissonLoader, Ticket
+from lightning_dp.strategy.progress import PrivacyProgress
+from lightning_dp.strategy.refusals import refuse_trainer_settings
+from lightning_dp.strategy.settings import Record, Settings
+from lightning_dp.strategy.stand_in import StandIn
+
+_ONE_LOADER = (
+    "Private training needs exactly one train DataLoader, given by itself, since ε follows from one sample rate. "
+    "Join several datasets with `ConcatDataset`."
+)
+
+
+class PrivateStrategy(Private, Strategy):
+    def __init__(self, settings: Settings, **lightning_options: Any) -> None:
+        super().__init__(**lightning_options)
+        self.settings = settings
+        self.record = Record()
+        #: Counts calls of `private_mean`, inside and outside the Trainer's hooks.
+        self.mean_calls: Counter[bool] = Counter()
+        self._earlier_records: dict[str, Record] = {}
+        self._fit: PrivateFit | None = None
+        self._loader: PoissonLoader | None = None
+        self._stand_in: StandIn | None = None
+        self._may_draw = self._accumulates = False
+
+    def report(self) -> PrivacyReport:
+        """What has been spent so far, and what that guarantees."""
+        return self.record.ledger.report()
+
+    @property
+    def is_training(self) -> bool:
+        return self._fit is not None
+
+    @property
+    def _trainer(self) -> Trainer:
+        assert self.lightning_module is not None
+        return self.lightning_module.trainer
+
+    def _current_fit(self) -> PrivateFit | None:
+        return self._fit
+
+    def setup_environment(self) -> None:
+        trainer = self._trainer
+        self.mean_calls[True] = 0
+        if trainer.state.fn == TrainerFn.FITTING:
+            refuse_trainer_settings(trainer)
+            others = [c for c in trainer.callbacks if not isinstance(c, PrivacyProgress)]  # type: ignore[attr-defined]
+            missing = [] if PerSampleGradients.of(trainer) else [PerSampleGradients()]
+            # First, so that other callbacks see this epoch's ε.
+            trainer.callbacks = [PrivacyProgress(self._current_fit), *missing, *others]  # type: ignore[attr-defined]
+        super().setup_environment()
+
+    def process_dataloader(self, dataloader: object) -> object:
+        if not lightning_internals.is_processing_train_loader():
+            return dataloader
+        self._use(PoissonLoader(dataloader, self._trainer.lightning_module, self._trainer.accumulate_grad_batches))
+        return self._loader
+
+    def _use(self, loader: PoissonLoader | None) -> None:
+        if self._loader is not None:
+            self._loader.close()
+        self._loader, self._stand_in = loader, None
+
+    def on_train_start(self) -> None:
+        trainer = self._trainer
+        if self._loader is None or trainer.train_dataloader is not self._loader:
+            raise PrivacyError(_ONE_LOADER)
+        self._fit = PrivateFit(trainer, self.settings, self.record, self._loader, super().training_step)
+        if self._fit.is_over and lightning_internals.steps_left(trainer) != 0:
+            self._fit.halt()
+
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        if not isinstance(batch, Ticket):
+            return super().batch_to_device(batch, device, dataloader_idx)
+        if self._stand_in is None:
+            population = batch.loader.population
+            self._stand_in = StandIn(population.batch(np.zeros(1, np.int64)), population.batch_size)
+        self._may_draw, self._accumulates = True, not lightning_internals.next_batch_steps(self._trainer)
+        return self._stand_in.batch()
+
+    def training_step(self, batch: Any, *arguments: Any) -> Any:  # type: ignore[override]
+        if self._fit is None or self._loader is None or self._stand_in is None:
+            raise PrivacyError(_ONE_LOADER)
+        if not self._may_draw:
+            raise PrivacyError(
+                "The optimizer evaluates its closure more than once in a step, but a batch can be released only once. "
+                "Use an optimizer that takes one gradient for each step, such as SGD or Adam."
+            )
+        self._may_draw = False
+        self._stand_in.refuse_if_changed(batch)
+        # The whole logical batch is drawn when the optimizer steps, and split for memory then.
+        return self._fit.withheld_outputs() if self._accumulates else self._fit.sum_gradients(self._loader, arguments)
+
+    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        assert self._fit is not None
+        module: LightningModule = self._trainer.lightning_module
+        self.precision_plugin.pre_backward(closure_loss, module)
+        self._fit.release()
+        return self.precision_plugin.post_backward(closure_loss, module)
+
+    def teardown(self) -> None:
+        if self._fit is not None:
+            self._fit.close()
+            self._fit = None
+        if self._loader is not None:
+            self._loader.close()
+        super().teardown()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """Here and not in a callback, since weights-only checkpoints leave callback state out."""
+        if self._fit is not None:
+            self._fit.update_record()
+        self.record.save_into(checkpoint)
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self.restore_record(checkpoint)
+        super().load_model_state_dict(checkpoint, strict)
+
+    def restore_record(self, checkpoint: Mapping[str, Any]) -> None:
+        stored = Record.load_from(checkpoint)
+        if stored is None:
+            self.record.ledger.caveats.add("unaccounted_start")
+            return
+        if self.record.ledger.steps and stored.ledger.steps and stored.ledger.run_id != self.record.ledger.run_id:
+            # The ledger describes the weights. Ours is put aside, in case its weights come back.
+            self._earlier_records[self.record.ledger.run_id] = self.record
+            self.record = self._earlier_records.pop(stored.ledger.run_id, Record())
+        self.record.absorb(stored)

@@ -1,0 +1,162 @@
+"""One call of `Trainer.fit`: its plan, and the private step."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor
+
+from lightning_dp.callbacks import AdaptiveClipping, NoiseDecay, PerSampleGradients, PrivacyBudget
+from lightning_dp.errors import PrivacyError
+from lightning_dp.gradients import ClippedSum, Examples
+from lightning_dp.gradients.batch_norm import naming_batch_norm
+from lightning_dp.gradients.seeding import seeded
+from lightning_dp.gradients.withheld import placeholder
+from lightning_dp.mechanism import release_step
+from lightning_dp.strategy import lightning_internals
+from lightning_dp.strategy.loader import PoissonLoader
+from lightning_dp.strategy.raw_metrics import run_with_logs
+from lightning_dp.strategy.refusals import refuse_model_settings, refuse_parameters
+from lightning_dp.strategy.rehearsal import rehearse
+from lightning_dp.strategy.settings import Record, Settings
+from lightning_dp.strategy.user_step import UserStep
+from lightning_dp.strategy.withholding import Withholding
+
+
+class PrivateFit:
+    def __init__(
+        self,
+        trainer: Trainer,
+        settings: Settings,
+        record: Record,
+        loader: PoissonLoader,
+        training_step: Callable[..., Any],
+    ) -> None:
+        refuse_model_settings(trainer)
+        self._trainer, self._module = trainer, trainer.lightning_module
+        self._settings, self._record, self.ledger = settings, record, record.ledger
+        budget, decay = PrivacyBudget.of(trainer), NoiseDecay.of(trainer)
+        self.plan = self.ledger.plan_training(
+            units=loader.population.size,
+            unit="row",
+            batch_size=loader.logical_batch_size,
+            steps_per_epoch=lightning_internals.steps_per_epoch(trainer),
+            steps=lightning_internals.steps_left(trainer),
+            noise_multiplier=settings.noise_multiplier,
+            decay=decay.decay if decay else None,
+            budget=budget.budget if budget else None,
+            accountant=settings.accountant,
+        )
+        rank_zero_info(self.plan.describe())
+        self.ledger.caveats |= {"raw_metrics"} if settings.log_raw_metrics else set()
+        self.ledger.caveats |= {"unsafe_seed"} if settings.unsafe_seed is not None else set()
+        self._noise, self._sampling = (settings.random(use, self.ledger.steps) for use in ("noise", "sampling"))
+
+        self._tracking = clipping.tracking if (clipping := AdaptiveClipping.of(trainer)) else None
+        first_clip_norm = (self._tracking and record.clip_norm) or float(settings.max_grad_norm)
+        exact = torch.float32 if self._module.device.type == "mps" else torch.float64
+        self.clip_norm = torch.tensor(first_clip_norm, dtype=exact, device=self._module.device)
+        #: The noised fractions of unclipped examples, since the list was last emptied.
+        self.unclipped_fractions: list[Tensor] = []
+
+        self._step = UserStep(trainer, training_step)
+        self._engine = (PerSampleGradients.of(trainer) or PerSampleGradients()).engine(self._module, self._step)
+        self._withholding = Withholding(trainer, settings.log_raw_metrics)
+        self._total: ClippedSum | None = None
+        self._is_rehearsed = self._holds_raw_sum = False
+        self._reported_slow_spots: set[str] = set()
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.enter_context(self._withholding.during_fit())
+
+    @property
+    def is_over(self) -> bool:
+        return self.plan.last_step is not None and self.ledger.steps >= self.plan.last_step
+
+    def halt(self) -> None:
+        rank_zero_info(f"Training halts after step {self.ledger.steps:,}: one more is not within the privacy plan.")
+        lightning_internals.stop_regardless_of_minimums(self._trainer, until=self._cleanup)
+
+    def sum_gradients(self, loader: PoissonLoader, arguments: tuple[Any, ...]) -> dict[str, Any]:
+        """Draw a batch and take its clipped sum. Returns what callbacks get as `outputs`."""
+        self._refuse_if_unplanned(loader)
+        self._step.arguments = arguments
+        settings, total = self._settings, self._empty_total()
+        physical_size = settings.max_physical_batch_size or (loader.batch_size if loader.accumulation > 1 else None)
+        plain_batches = []
+
+        def examples() -> Iterator[Examples]:
+            for batch in loader.draw(self.plan.sample_rate, self._sampling, physical_size, settings.log_raw_metrics):
+                plain_batches.extend([] if batch.plain is None else [(batch.plain, batch.size)])
+                yield from map(self._step.ready, batch.groups)
+
+        # Under a known seed, one example's presence would shift the others' dropout and augmentation in a known way.
+        with seeded(self._sampling.seed(), self._module.device):
+            with self._withholding.during_step(), naming_batch_norm(self._module):
+                if not self._is_rehearsed:
+                    population, size = loader.population, physical_size or loader.population.batch_size
+                    rehearse(self._module, self._engine, self._step, population, total, self._withholding, size)
+                    self._is_rehearsed = True
+                    total.restart(self.clip_norm)
+                self._engine.accumulate(examples(), total, keep_state=not settings.log_raw_metrics)
+            outputs = run_with_logs(self._module, self._step, plain_batches) if plain_batches else None
+        self._withholding.announce()
+        self._report_slow_spots()
+        self._holds_raw_sum = True
+        return outputs or self.withheld_outputs()
+
+    def withheld_outputs(self) -> dict[str, Any]:
+        return {**self._engine.extra_outputs, "loss": placeholder(device=self._module.device)}
+
+    def release(self) -> None:
+        """Add the noise, and only then let `.grad` point at the sum."""
+        if not self._holds_raw_sum:
+            return
+        assert self._total is not None
+        self._holds_raw_sum = False
+        share = self._tracking.budget_share if self._tracking else 0.0
+        unclipped = release_step(self._total, self.ledger, share, self._noise)
+        for parameter, gradient in self._total.totals.items():
+            parameter.grad = gradient.detach().to(parameter.dtype)
+        if self._tracking and unclipped is not None:
+            self.clip_norm = self._tracking.next_clip_norm(self.clip_norm, unclipped)
+            self.unclipped_fractions.append(unclipped)
+
+    def update_record(self) -> None:
+        if self._tracking:
+            self._record.clip_norm = float(self.clip_norm)
+
+    def close(self) -> None:
+        self._cleanup.close()
+        self.update_record()
+        self._total = None
+
+    def _empty_total(self) -> ClippedSum:
+        """A sum over whatever is trainable now, which may change during a run."""
+        in_optimizer = (p for group in self._trainer.optimizers[0].param_groups for p in group["params"])
+        parameters = dict.fromkeys((*self._module.parameters(), *in_optimizer))
+        for parameter in parameters:
+            parameter.grad = None
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        if self._total is None or list(map(id, trainable)) != list(map(id, self._total.parameters)):
+            refuse_parameters(self._module, trainable)
+            self._total = ClippedSum(trainable)
+        self._total.restart(self.clip_norm)
+        return self._total
+
+    def _refuse_if_unplanned(self, loader: PoissonLoader) -> None:
+        planned = (self.plan.units, self.plan.batch_size)
+        now = (loader.population.size, loader.population.batch_size * self._trainer.accumulate_grad_batches)
+        if now != planned:
+            raise PrivacyError(
+                f"The run was planned for {planned[0]:,} examples in batches of {planned[1]:,}, and the train loader "
+                f"now gives {now[0]:,} in batches of {now[1]:,}. Keep the dataset size, `batch_size` and "
+                "`accumulate_grad_batches` the same throughout; `max_physical_batch_size` sets the memory use."
+            )
+
+    def _report_slow_spots(self) -> None:
+        if new := [spot for spot in self._engine.slow_spots() if spot not in self._reported_slow_spots]:
+            self._reported_slow_spots.update(new)
+            rank_zero_warn("Private gradients are exact but fall back to a slower path. " + " ".join(new))

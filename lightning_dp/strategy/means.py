@@ -1,0 +1,54 @@
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_dp.callbacks import PrivacyBudget
+from lightning_dp.errors import PrivacyError, require_number
+from lightning_dp.mechanism import release_mean
+from lightning_dp.strategy import lightning_internals
+from lightning_dp.strategy.base import PrivateStrategy
+
+
+def private_mean(trainer: Trainer, values: Any, bound: float, budget_share: float) -> Tensor:
+    """A noised mean for preprocessing, charged to the same ε as training.
+
+    Call it before step 1. From a `setup` or `on_fit_start` hook, a resume returns the stored value and spends nothing.
+
+    Args:
+        trainer: Its strategy must be private.
+        values: One vector for each unit, along the first axis. One that is not finite counts as zero.
+        bound: Longer vectors are scaled down to this length. Choose it without looking at the data.
+        budget_share: The share of the budget, in the sense of `AdaptiveClipping`: training noise grows by about
+            1/√(1 − share). With no `PrivacyBudget`, the mean's noise multiplier is the strategy's σ/√share.
+    """
+    strategy = trainer.strategy
+    if not isinstance(strategy, PrivateStrategy):
+        raise PrivacyError("`private_mean` books its cost in a ledger. Write `Trainer(strategy=DPStrategy(), ...)`.")
+    bound = require_number("bound", bound, above=0)
+    budget_share = require_number("budget_share", budget_share, above=0, below=1)
+    values = torch.as_tensor(values)
+    if values.dim() == 0 or not values.numel() or values.is_complex():
+        raise PrivacyError("`values` must hold one real vector for each unit, along its first axis.")
+
+    if (path := lightning_internals.checkpoint_to_restore(trainer)) and not strategy.record.ledger.steps:
+        strategy.restore_record(strategy.load_checkpoint(path, lightning_internals.loads_weights_only()))
+    in_hook = lightning_internals.is_running(trainer)
+    strategy.mean_calls[in_hook] += 1
+    call = f"{'hook' if in_hook else 'direct'} {strategy.mean_calls[in_hook]}: {list(values.shape)}, {bound}, {budget_share}"
+    record, settings = strategy.record, strategy.settings
+    if call not in record.means:
+        if strategy.is_training:
+            raise PrivacyError("`private_mean` was called after σ was fixed. Call it in `setup` or `on_fit_start`.")
+        budget = callback.budget if (callback := PrivacyBudget.of(trainer)) else None
+        terms: dict[str, Any] = {"units": len(values), "budget": budget, "accountant": settings.accountant}
+        sigma = record.ledger.mean_noise_multiplier(
+            share=budget_share, noise_multiplier=settings.noise_multiplier, **terms
+        )
+        record.ledger.book_mean(sigma, **terms)
+        record.ledger.caveats |= {"unsafe_seed"} if settings.unsafe_seed is not None else set()
+        mean = release_mean(values, bound, sigma, settings.random("mean", len(record.ledger.means)))
+        record.means[call] = mean.flatten().tolist()
+    dtype = values.dtype if values.is_floating_point() else torch.get_default_dtype()
+    return torch.tensor(record.means[call], dtype=dtype, device=values.device).view(values.shape[1:])

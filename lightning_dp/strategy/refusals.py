@@ -1,0 +1,87 @@
+"""Trainer and model settings that private training cannot honour. Each is refused before step 1."""
+
+import torch
+from lightning.pytorch import Trainer, callbacks
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor, nn
+
+from lightning_dp.errors import PrivacyError
+from lightning_dp.gradients.batch_norm import batch_norms
+from lightning_dp.gradients.torch_internals import has_backward_hooks
+
+_TUNER = "The Tuner picks a setting from raw training runs, which ε would not cover. Tune on public or proxy data."
+_CALLBACKS = {
+    callbacks.LearningRateFinder: _TUNER,
+    callbacks.BatchSizeFinder: _TUNER + " If memory is short, set `max_physical_batch_size` on the strategy.",
+    callbacks.GradientAccumulationScheduler: (
+        "`GradientAccumulationScheduler` changes the sample rate during the run. Set one `accumulate_grad_batches`."
+    ),
+}
+_OPTIMIZERS = {
+    torch.optim.LBFGS: "LBFGS needs raw losses and several gradients of one batch. Use SGD or Adam.",
+    torch.optim.SparseAdam: "`SparseAdam` needs sparse gradients, but every row must get noise. Use Adam.",
+}
+
+
+def _refuse_if(condition: object, message: str) -> None:
+    if condition:
+        raise PrivacyError(message)
+
+
+def refuse_trainer_settings(trainer: Trainer) -> None:
+    module = trainer.lightning_module
+    _refuse_if(
+        not module.automatic_optimization,
+        "Manual optimization calls `backward` and `step` itself, past the clipping and the noise. Use automatic "
+        "optimization with one optimizer; parameter groups can have their own settings.",
+    )
+    _refuse_if(
+        is_overridden("backward", module),
+        "The module overrides `backward`, which private training replaces. Remove it; to change the noised gradient, "
+        "use `on_before_optimizer_step`.",
+    )
+    _refuse_if(
+        is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True),
+        "`training_step(dataloader_iter)` fetches its own batches. Write `training_step(batch, batch_idx)`.",
+    )
+    _refuse_if(
+        trainer.overfit_batches,
+        "`overfit_batches` repeats the same batches, so they are not Poisson samples. Train on a `Subset` instead.",
+    )
+    _refuse_if(
+        trainer.precision not in ("32-true", "64-true", "bf16-mixed", "bf16-true"),
+        f"`precision={trainer.precision!r}` needs a loss scale, which would follow the raw gradients. "
+        "Use `precision='bf16-mixed'`.",
+    )
+    for kind, message in _CALLBACKS.items():
+        _refuse_if(any(isinstance(callback, kind) for callback in trainer.callbacks), message)  # type: ignore[attr-defined]
+
+
+def refuse_model_settings(trainer: Trainer) -> None:
+    module = trainer.lightning_module
+    for kind, message in _OPTIMIZERS.items():
+        _refuse_if(any(isinstance(optimizer, kind) for optimizer in trainer.optimizers), message)
+    _refuse_if(
+        any(isinstance(c, callbacks.StochasticWeightAveraging) for c in trainer.callbacks) and batch_norms(module),  # type: ignore[attr-defined]
+        "`StochasticWeightAveraging` ends by recomputing BatchNorm statistics from raw training data. Use the "
+        "`WeightAveraging` callback, or `lightning_dp.fix_model(model, batch_norm='group_norm')`.",
+    )
+
+
+def refuse_parameters(module: nn.Module, trainable: list[Tensor]) -> None:
+    _refuse_if(not trainable, "The model has no trainable parameter. Set `requires_grad` on those to train.")
+    for name, parameter in module.named_parameters():
+        _refuse_if(
+            nn.parameter.is_lazy(parameter),
+            f"`{name}` belongs to a lazy layer and has no shape yet. Run the model once on made-up input first.",
+        )
+        _refuse_if(
+            parameter.requires_grad and parameter.is_complex(),
+            f"`{name}` is complex. Store it as real numbers, and use `torch.view_as_complex` in `forward`.",
+        )
+        _refuse_if(
+            parameter.requires_grad and has_backward_hooks(parameter),
+            f"`{name}` has a gradient hook, which would see raw gradients. Read or change the noised `.grad` in "
+            "`on_before_optimizer_step` instead.",
+        )

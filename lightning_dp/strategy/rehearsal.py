@@ -1,0 +1,47 @@
+"""Tries the step on a few examples before step 1, to choose its route or refuse it. Nothing is kept or quoted."""
+
+import numpy as np
+from torch import nn
+from torch.utils.data import default_collate
+
+from lightning_dp.errors import PrivacyError
+from lightning_dp.gradients import ClippedSum, Engine
+from lightning_dp.gradients.coupling import Rehearsal, differ, refuse_carried_state, refuse_coupled_loss
+from lightning_dp.strategy.population import Population
+from lightning_dp.strategy.user_step import UserStep
+from lightning_dp.strategy.withholding import Withholding
+
+
+def rehearse(
+    module: nn.Module,
+    engine: Engine,
+    step: UserStep,
+    population: Population,
+    total: ClippedSum,
+    withholding: Withholding,
+    physical_size: int,
+) -> None:
+    units = np.unique(np.linspace(0, population.size - 1, 32 if physical_size >= 4 else 7).astype(np.int64))
+    for part in np.array_split(units[:8], -(-8 // physical_size)):
+        engine.accumulate(map(step.ready, population.examples(part)), total, keep_state=False)
+
+    rehearsal = Rehearsal(module, lambda rows: step.on_plain_batch(population.batch(np.array(rows))), total.parameters)
+    rows = units.tolist()
+    if engine.guard.has_written:
+        refuse_carried_state(rehearsal, rows)
+    if withholding.has_starved_metrics:
+        _refuse_metric_in_loss(rehearsal, rows, withholding)
+    if population.batch_size > 1:  # otherwise examples are alone without privacy too
+        refuse_coupled_loss(rehearsal, rows, pad_alike=population.collate is not default_collate)
+
+
+def _refuse_metric_in_loss(rehearsal: Rehearsal, rows: list[int], withholding: Withholding) -> None:
+    withheld_value, losses = withholding.metric_value, []
+    for withholding.metric_value in (0.25, 0.25, 0.5):
+        losses.append(rehearsal.last_loss(rows[:1]))
+    withholding.metric_value = withheld_value
+    if differ(*losses[1:]) and not differ(*losses[:2]):
+        raise PrivacyError(
+            "The loss uses the value of a torchmetrics object, whose state would record private data. "
+            "Compute that term with `torchmetrics.functional`."
+        )

@@ -1,0 +1,83 @@
+"""The strategy's arguments, checked, and what a run remembers between fits and in its checkpoints."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_dp.accounting import ACCOUNTANTS, CHECKPOINT_KEY, Ledger
+from lightning_dp.errors import PrivacyError, require_choice, require_integer, require_number
+from lightning_dp.mechanism import SecretRandom
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    # These bear on privacy.
+    noise_multiplier: float | None
+    max_grad_norm: float
+    accountant: str
+    log_raw_metrics: bool
+    unsafe_seed: int | None
+    # These bear on speed and memory only.
+    max_physical_batch_size: int | None
+    compile: bool
+
+    def __post_init__(self) -> None:
+        if self.noise_multiplier is not None:
+            require_number("noise_multiplier", self.noise_multiplier, at_least=0)
+        require_number("max_grad_norm", self.max_grad_norm, above=0, at_most=1e18)
+        require_choice("accountant", self.accountant, ACCOUNTANTS)
+        require_choice("log_raw_metrics", self.log_raw_metrics, (False, True))
+        require_choice("compile", self.compile, (False, True))
+        if self.unsafe_seed is not None:
+            require_integer("unsafe_seed", self.unsafe_seed, at_least=0)
+        if self.max_physical_batch_size is not None:
+            require_integer("max_physical_batch_size", self.max_physical_batch_size, at_least=1)
+
+    def random(self, *purpose: int | str) -> SecretRandom:
+        """With an unsafe seed, `purpose` keeps streams apart, so that a resume does not repeat its noise."""
+        return SecretRandom(None if self.unsafe_seed is None else (int(self.unsafe_seed), *purpose))
+
+
+@dataclass
+class Record:
+    """All of it has been released already, so it is safe in any checkpoint."""
+
+    ledger: Ledger = field(default_factory=Ledger)
+    #: Where adaptive clipping has got to.
+    clip_norm: float | None = None
+    #: The values of private means, by the call that drew them.
+    means: dict[str, list[float]] = field(default_factory=dict)
+
+    def save_into(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[CHECKPOINT_KEY] = {
+            "version": FORMAT_VERSION,
+            "ledger": self.ledger.to_dict(),
+            "clip_norm": self.clip_norm,
+            "means": dict(self.means),
+        }
+
+    @classmethod
+    def load_from(cls, checkpoint: Mapping[str, Any]) -> "Record | None":
+        if CHECKPOINT_KEY not in checkpoint:
+            return None
+        try:
+            state = checkpoint[CHECKPOINT_KEY]
+            if state["version"] != FORMAT_VERSION:
+                raise PrivacyError(
+                    f"The checkpoint's privacy record has format {state['version']!r}, and this lightning-dp reads "
+                    f"format {FORMAT_VERSION}. Upgrade lightning-dp."
+                )
+            return cls(Ledger.from_dict(state["ledger"]), state["clip_norm"], dict(state["means"]))
+        except (KeyError, TypeError) as error:
+            raise PrivacyError(
+                "The checkpoint's privacy record is damaged, so what the run has spent is unknown. "
+                "Use an intact checkpoint."
+            ) from error
+
+    def absorb(self, other: "Record") -> None:
+        """The ledger never rewinds. The clip norm goes with the weights."""
+        self.ledger.absorb(other.ledger)
+        self.clip_norm = other.clip_norm
+        self.means = other.means | self.means

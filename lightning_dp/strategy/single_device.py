@@ -1,0 +1,81 @@
+from typing import Literal
+
+import torch
+from lightning.pytorch.strategies import SingleDeviceStrategy
+
+from lightning_dp.errors import PrivacyError, suggests_arguments
+from lightning_dp.strategy.base import PrivateStrategy
+from lightning_dp.strategy.lightning_internals import devices_were_chosen
+from lightning_dp.strategy.settings import Settings
+
+
+class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
+    """Differentially private training on one device of the Trainer's accelerator.
+
+    Each step draws a Poisson sample from the train loader's dataset, clips each example's gradient, adds Gaussian
+    noise to their sum and divides by the expected batch size. `report()` states the guarantee.
+
+    Args:
+        noise_multiplier: σ, or with `NoiseDecay` the first σ. By default it is calibrated to the `PrivacyBudget`.
+            Zero only clips, and reports ε = ∞.
+        max_grad_norm: The clip norm C, or with `AdaptiveClipping` the first one. ε does not depend on it.
+        max_physical_batch_size: The most examples in memory at once. The update does not depend on it.
+        accountant: How ε is bounded. "pld" is the tightest.
+        compile: Trade a slower start for faster steps.
+        log_raw_metrics: Let through what `training_step` logs and returns. ε does not cover it, and the report says so.
+        unsafe_seed: Make batches and noise repeatable, for debugging. Whoever knows it can remove the noise.
+    """
+
+    strategy_name = "dp"
+
+    @suggests_arguments
+    def __init__(
+        self,
+        noise_multiplier: float | None = None,
+        max_grad_norm: float = 1.0,
+        max_physical_batch_size: int | None = None,
+        accountant: Literal["pld", "rdp", "prv"] = "pld",
+        compile: bool = False,
+        log_raw_metrics: bool = False,
+        unsafe_seed: int | None = None,
+    ) -> None:
+        super().__init__(
+            Settings(
+                noise_multiplier,
+                max_grad_norm,
+                accountant,
+                log_raw_metrics,
+                unsafe_seed,
+                max_physical_batch_size,
+                compile,
+            )
+        )
+
+    def __repr__(self) -> str:
+        # `pytorch_lightning.Trainer` quotes this when it rejects the strategy.
+        return f"<{type(self).__name__}: use it with the Trainer of `import lightning`, not `pytorch_lightning`>"
+
+    # The Trainer tells its devices and nodes to any strategy that has these two attributes.
+
+    @property
+    def parallel_devices(self) -> None:
+        return None
+
+    @parallel_devices.setter
+    def parallel_devices(self, devices: list[torch.device]) -> None:
+        if len(devices) > 1 and devices_were_chosen():
+            raise PrivacyError(_one_device(f"{len(devices)} devices"))
+        self._root_device = torch.device(devices[0])
+
+    @property
+    def num_nodes(self) -> int:
+        return 1
+
+    @num_nodes.setter
+    def num_nodes(self, count: int) -> None:
+        if count > 1:
+            raise PrivacyError(_one_device(f"{count} nodes"))
+
+
+def _one_device(given: str) -> str:
+    return f"`DPStrategy` runs on one device, and the Trainer has {given}. Write `Trainer(devices=1, num_nodes=1)`."

@@ -1,0 +1,53 @@
+"""The user's side of a step: the batch-transfer hooks and `training_step`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_dp.gradients import Examples
+from lightning_dp.gradients.examples import map_leaves
+from lightning_dp.strategy.lightning_internals import batch_hook
+
+
+class UserStep:
+    """The hooks can mix examples, so they run inside the isolation together with `training_step`."""
+
+    def __init__(self, trainer: Trainer, training_step: Callable[..., Any]) -> None:
+        self._training_step = training_step
+        self._convert = trainer.precision_plugin.convert_input
+        self._device = trainer.strategy.root_device
+        self._before = batch_hook(trainer, "on_before_batch_transfer")
+        self._transfer = batch_hook(trainer, "transfer_batch_to_device")
+        self._after = batch_hook(trainer, "on_after_batch_transfer")
+        #: What `training_step` takes after the batch.
+        self.arguments: tuple[Any, ...] = ()
+
+    def ready(self, examples: Examples) -> Examples:
+        """Do for all examples at once what involves no user code."""
+        examples = examples.map_tensors(self._convert)
+        return examples if self._before or self._transfer else examples.map_tensors(self._move)
+
+    def __call__(self, batch: Any, is_mapped: bool) -> Any:
+        return self._training_step(self._transferred(batch, is_mapped), *self.arguments)
+
+    def on_plain_batch(self, batch: Any) -> Any:
+        return self(self._convert(batch), is_mapped=False)
+
+    def _transferred(self, batch: Any, is_mapped: bool) -> Any:
+        if self._before:
+            batch = self._before(batch, 0)
+        if self._transfer:
+            batch = self._transfer(batch, self._device, 0)
+        elif not is_mapped:
+            batch = move_data_to_device(batch, self._device)
+        elif self._before:  # Lightning's own transfer would look at every string
+            batch = map_leaves(self._move, batch)
+        return self._after(batch, 0) if self._after else batch
+
+    def _move(self, leaf: Any) -> Any:
+        return (
+            leaf.to(self._device, non_blocking=self._device.type == "cuda") if issubclass(type(leaf), Tensor) else leaf
+        )

@@ -1,0 +1,122 @@
+"""Keeps values computed from training data out of logs, metric objects and callbacks."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torchmetrics import Metric, MetricCollection
+
+from lightning_dp.errors import PrivacyError
+from lightning_dp.gradients.withheld import is_withheld, placeholder
+from lightning_dp.strategy import lightning_internals
+
+_HOW_TO_SEE = "Log validation metrics instead, or pass `log_raw_metrics=True` to the strategy, which ε does not cover."
+
+
+@contextlib.contextmanager
+def shadowed(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Set instance attributes for a while, past `nn.Module.__setattr__`."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
+
+
+class Withholding:
+    def __init__(self, trainer: Trainer, raw_metrics: bool) -> None:
+        self._trainer, self._raw_metrics = trainer, raw_metrics
+        modules = list(trainer.lightning_module.modules())
+        self._metrics = [module for module in modules if isinstance(module, Metric)]
+        self._collections = [module for module in modules if isinstance(module, MetricCollection)]
+        self._names: set[str] = set()
+        self._checked: set[str] = set()
+        # By id, since a Metric's hash follows its state.
+        self._starved: set[int] = set()
+        self._announced = raw_metrics
+        #: What a metric object returns inside a step.
+        self.metric_value = math.nan
+
+    @property
+    def has_starved_metrics(self) -> bool:
+        return bool(self._starved)
+
+    @contextlib.contextmanager
+    def during_fit(self) -> Iterator[None]:
+        """Between steps, leave out whatever is computed from placeholders or from metrics that got no updates."""
+        results = lightning_internals.training_log(self._trainer)
+        with contextlib.ExitStack() as stack:
+            if not self._raw_metrics:
+                stack.enter_context(shadowed(results, log=partial(self._log_between_steps, results.log)))
+                for metric in self._metrics:
+                    stack.enter_context(shadowed(metric, compute=partial(self._compute, metric, metric.compute)))
+            yield
+
+    @contextlib.contextmanager
+    def during_step(self) -> Iterator[None]:
+        """Inside a step, nothing is logged and no metric is updated."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(shadowed(self._trainer.lightning_module, log=self._log, log_dict=self._log_dict))
+            if self._trainer.loggers:
+                stack.enter_context(lightning_internals.with_loggers(self._trainer, [DummyLogger()]))
+            for metric in self._metrics:
+                starve = partial(self._starve, metric)
+                stack.enter_context(shadowed(metric, update=starve, forward=starve, compute=starve))
+            for collection in self._collections:  # it would group its members by their equal, empty states
+                stack.enter_context(shadowed(collection, update=collection.forward))
+            yield
+
+    def announce(self) -> None:
+        """Say once what is withheld, and refuse anything that waits for it."""
+        if self._raw_metrics or (self._announced and self._names == self._checked):
+            return
+        self._checked = set(self._names)
+        watchers = [*self._trainer.callbacks, *self._trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
+        for watcher in watchers:
+            monitor = getattr(watcher, "monitor", None)
+            if isinstance(monitor, str) and self._names & {
+                monitor,
+                monitor.removesuffix("_step").removesuffix("_epoch"),
+            }:
+                raise PrivacyError(
+                    f"`{type(getattr(watcher, 'scheduler', watcher)).__name__}` monitors `{monitor}`, which is computed "
+                    f"from training data without noise and so is withheld. {_HOW_TO_SEE}"
+                )
+        if not self._announced and (self._names or self._starved):
+            self._announced = True
+            listed = ", ".join(f"`{name}`" for name in sorted(self._names)) or "metric objects"
+            rank_zero_warn(f"Training metrics ({listed}) are withheld, since they have no noise. {_HOW_TO_SEE}")
+
+    def _log(self, name: str, *_: Any, **__: Any) -> None:
+        self._names.add(name)
+
+    def _log_dict(self, dictionary: Mapping[str, Any], *_: Any, **__: Any) -> None:
+        self._names.update(dictionary.keys())
+
+    def _starve(self, metric: Metric, *_: Any, **__: Any) -> Tensor:
+        self._starved.add(id(metric))
+        return torch.full((), self.metric_value, device=metric.device)
+
+    def _is_starved(self, value: Any) -> bool:
+        return id(value) in self._starved and not value.update_called
+
+    def _compute(self, metric: Metric, compute: Callable[[], Any]) -> Any:
+        return placeholder(device=metric.device) if self._is_starved(metric) else compute()
+
+    def _log_between_steps(self, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
+        if self._is_starved(value) or is_withheld(value):
+            self._names.add(name)
+            self.announce()
+        else:
+            log(hook, name, value, **options)
