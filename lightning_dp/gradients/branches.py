@@ -52,11 +52,13 @@ class Branches:
     def __init__(self, rows: Sequence[int], randomness: Randomness | None, on_read: Callable[[], None]) -> None:
         self.rows = rows
         self.postponed: list[int] = []
+        self.was_read = False
         self._randomness = randomness
         self._on_read = on_read
 
-    def agree(self, answers: Sequence[Hashable] | dict[int, Hashable]) -> int:
+    def agree(self, answers: Sequence[Any] | dict[int, Hashable]) -> int:
         """Return a row whose answer holds for all of `rows`, after setting aside those for which it does not."""
+        self.was_read = True
         self._on_read()
         if self._randomness is None:
             raise Unmappable("it looks at values of the batch")
@@ -93,7 +95,7 @@ class PerExample:
         return getattr(self._value(), name)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self._value())
 
 

@@ -26,7 +26,13 @@ _DIVISIONS = (Tensor.__truediv__, Tensor.div, torch.div)
 
 
 class _Additive(Alone):
-    """Turns means into sums, so that weighted and masked means add up over examples too. Turns dropout off."""
+    """Turns means into sums, so that weighted and masked means add up too. Turns off dropout and autocast."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        #: The relative error to expect in a gradient. Convolutions on an accelerator run in TF32 by default.
+        self.rounding = 1e-5 if device.type == "cpu" else 1e-3
 
     def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
         if func is F.dropout:
@@ -39,7 +45,11 @@ class _Additive(Alone):
             return args[0].sum()
         elif func in _DIVISIONS and _is_normaliser(*args):
             return args[0]
-        return func(*args, **kwargs)
+        with torch.autocast(self._device.type, enabled=False):
+            output = func(*args, **kwargs)
+        if isinstance(output, Tensor) and output.requires_grad:
+            self.rounding = max(self.rounding, 8 * torch.finfo(output.dtype).eps)
+        return output
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is F.cross_entropy or func is F.nll_loss:
@@ -57,10 +67,7 @@ class Rehearsal:
 
     def __init__(self, model: nn.Module, step: Callable[[Sequence[int]], Any], parameters: Sequence[Tensor]) -> None:
         self._guard, self._step, self._parameters = StateGuard(model), step, parameters
-        # Convolutions on an accelerator run in TF32 by default.
-        floor = 1e-5 if parameters[0].is_cpu else 1e-3
-        #: The relative error to expect in a gradient.
-        self.rounding = max(floor, *(8 * torch.finfo(parameter.dtype).eps for parameter in parameters))
+        self.mode = _Additive(parameters[0].device)
 
     @contextlib.contextmanager
     def _trial(self) -> Iterator[None]:
@@ -76,7 +83,7 @@ class Rehearsal:
                 parameter.grad = None
 
     def _run(self, rows: Sequence[int], seed: int) -> Any:
-        with seeded(seed, self._parameters[0].device), _Additive():
+        with seeded(seed, self._parameters[0].device), self.mode:
             return self._step(rows)
 
     def last_loss(self, *batches: Sequence[int]) -> float:
@@ -85,17 +92,18 @@ class Rehearsal:
             loss = [loss_in(self._run(rows, seed=0)) for rows in batches][-1]
             return 0.0 if loss is None else float(loss.detach())
 
-    def sketch(self, rows: Sequence[int], seed: int) -> Tensor:
-        """A short linear summary of the loss and its gradient."""
+    def sketch(self, rows: Sequence[int], seed: int, scale: float = 1.0) -> Tensor:
+        """A short linear summary of the loss and its gradient. `scale` changes only how the gradient is rounded."""
         with self._trial():
-            output = self._run(rows, seed)
-            loss, gradient = loss_in(output), plain_gradient(output, self._parameters)
+            loss = loss_in(self._run(rows, seed))
+            loss = None if loss is None else loss * scale
+            gradient = plain_gradient(loss, self._parameters)
         parts = [torch.zeros(1) if loss is None else loss.detach().reshape(1)]
         for parameter in self._parameters:
             flat = precise(gradient.get(parameter, parameter.new_zeros(1))).to_dense().flatten()
             even = len(flat) - len(flat) % _SKETCH
             parts.append(flat[:even].view(-1, _SKETCH).sum(0) + F.pad(flat[even:], (0, _SKETCH - len(flat) + even)))
-        return torch.cat([part.cpu().double() for part in parts])
+        return torch.cat([part.cpu().double() for part in parts]) / scale
 
 
 def differ(first: float, second: float) -> bool:
@@ -123,13 +131,18 @@ def refuse_coupled_loss(rehearsal: Rehearsal, rows: Sequence[int], pad_alike: bo
         chosen = random.Random(seed).sample(rows, 4 * width)
         a, b, c, d = (chosen[start : start + width] for start in range(0, 4 * width, width))
         batches = [left + right + (chosen if pad_alike else []) for left in (a, b) for right in (c, d)]
-        sketches = torch.stack([rehearsal.sketch(batch, seed) for batch in batches])
+        try:
+            sketches = torch.stack([rehearsal.sketch(batch, seed) for batch in batches])
+        except PrivacyError:
+            raise
+        except Exception:  # a step that runs only on one example has nothing to couple
+            return
         if not sketches.isfinite().all():
             continue
         largest, second, _, smallest = torch.linalg.svdvals(sketches)
-        if smallest > max(rehearsal.rounding * largest, 1e-3 * second):
-            repeated = rehearsal.sketch(batches[0], seed)
-            if (repeated - sketches[0]).norm() < smallest / 4:  # or else the step is random in a way we cannot repeat
+        if smallest > max(rehearsal.mode.rounding * largest, 1e-3 * second):
+            # Unless it is all rounding, or randomness that we cannot repeat.
+            if (rehearsal.sketch(batches[0], seed, scale=0.7) - sketches[0]).norm() < smallest / 20:
                 raise PrivacyError(
                     "The loss couples examples: one example's gradient depends on the others in its batch, as with a "
                     "contrastive or Cox loss, mixup, or scaling by batch statistics. Private training runs each "

@@ -1,8 +1,9 @@
 """Turns examples into a clipped sum, by the fastest exact route that the model allows."""
 
+import contextlib
 import os
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,7 @@ class Engine:
         """What is exact but slow, and what to change."""
         if self._unmappable:
             return [f"Examples run one at a time, because {self._unmappable}. Change that to use the fast path."]
-        names = {parameter: name for name, parameter in self._model.named_parameters()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self._model.named_parameters()}
         by_cause: dict[str, list[str]] = {}
         for parameter, cause in self._habits.written_out.items():
             by_cause.setdefault(cause, []).append(f"`{names.get(parameter, 'a parameter')}`")
@@ -89,7 +90,8 @@ class Engine:
             randomness = randomness or Randomness(total.flat.device)
             branches = Branches(rows, randomness, self.guard.data_was_read)
             try:
-                gradients = self.gradients(examples, total, branches)
+                with self._guarded():
+                    gradients = self.gradients(examples, total, branches)
             except Divergence as divergence:
                 self._splits_finely |= len(divergence.groups) > 4
                 groups = [*divergence.groups, *filter(None, [branches.postponed])]
@@ -104,8 +106,19 @@ class Engine:
             else:
                 total.add_batch(gradients, examples.size, _mask(branches.rows, examples.size, total.flat.device))
                 work += [(examples, branches.postponed, randomness)] if branches.postponed else []
-            finally:
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except PrivacyError:
+            with contextlib.suppress(PrivacyError):  # the first refusal names the cause
                 self.guard.end_pass()
+            raise
+        except BaseException:
+            self.guard.end_pass()
+            raise
+        self.guard.end_pass()
 
     def gradients(self, examples: Examples, total: ClippedSum, branches: Branches) -> list[Gradient]:
         """One forward and one backward pass over all examples."""
@@ -132,14 +145,14 @@ class Engine:
         self.guard.data_was_read(include_weights=True)
         for row in rows:
             try:
-                with torch.enable_grad(), plain_execution(), Alone():
-                    output = self._step(examples.alone(row), False)
-                self._note_outputs(output)
-                gradient = plain_gradient(output, total.parameters)
+                with self._guarded():
+                    with torch.enable_grad(), plain_execution(), Alone():
+                        output = self._step(examples.alone(row), False)
+                    self._note_outputs(output)
+                    gradient = plain_gradient(output, total.parameters)
             finally:
                 for parameter in total.parameters:
                     parameter.grad = None  # in case the step called `backward` itself
-                self.guard.end_pass()
             total.add_example(gradient)
 
     def _note_outputs(self, output: Any) -> None:

@@ -102,7 +102,11 @@ class Outer(Form):
         return positions == 1 or positions * (rows + columns) <= rows * columns
 
     def cheapest(self) -> Form:
-        return self if self.pays(*self.left.shape[1:], self.right.shape[2]) else Dense(self.written_out())
+        return (
+            self
+            if self.pays(self.left.shape[1], self.left.shape[2], self.right.shape[2])
+            else Dense(self.written_out())
+        )
 
     def norms(self) -> Norms:
         if self.left.shape[1] == 1:

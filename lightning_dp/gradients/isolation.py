@@ -25,11 +25,7 @@ from lightning_dp.gradients.torch_internals import (
     version,
 )
 
-_FACTORIES = {
-    *(torch.zeros, torch.ones, torch.empty, torch.full, torch.tensor),
-    *(torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like),
-    *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.new_full, Tensor.repeat, Tensor.clone),
-}
+_SHARED_WRITE = "it may write values of the batch into a tensor that outlives the step"
 _DIFFERENTIATION = {torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.register_hook}
 # A weight in one of these is no larger than an activation, so writing out its gradient is the fast rule.
 _ELEMENTWISE = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "rdiv", "iadd", "isub", "imul", "idiv"}
@@ -41,8 +37,8 @@ class Habits:
     """What earlier passes learnt about this model. It changes how they run, never what they compute."""
 
     channels_last: bool = True
-    #: Give each example its own `torch.zeros(...)`, for code that then fills it in place.
-    private_scratch: bool = False
+    #: (operation, shape) of shared tensors that code goes on to fill in place, such as a `torch.zeros(...)`.
+    scratch: set[tuple[Any, torch.Size]] = field(default_factory=set)
     #: Operations that were looped over, and (operation, weight) pairs with no fast rule.
     looped: set[str] = field(default_factory=set)
     written_out: dict[Tensor, str] = field(default_factory=dict)
@@ -57,6 +53,8 @@ class Isolation(Alone):
         super().__init__()
         self._tape, self._branches, self._habits = tape, branches, habits
         self._copied_views: list[tuple[Tensor, int]] = []
+        #: How the shared tensors of this pass were made, by the address of their memory.
+        self._made: dict[int, tuple[Any, torch.Size]] = {}
 
     def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
         mapped = trainable = False
@@ -73,14 +71,7 @@ class Isolation(Alone):
             return output
         if mapped:
             return self._on_mapped(func, *(self._with_own_weights(func, args, kwargs) if trainable else (args, kwargs)))
-        output = func(*args, **kwargs)
-        if isinstance(output, Tensor):
-            if is_mapped(output):  # it drew random numbers, which differ between examples
-                return self._on_mapped(func, *self._with_own_weights(func, args, kwargs)) if trainable else output
-            if self._habits.private_scratch and func in _FACTORIES:
-                with unmapped():
-                    return self._tape.mapped(self._tape.whole(output).clone())
-        return output
+        return self._on_shared(func, args, kwargs, trainable)
 
     def check_views(self) -> None:
         if any(version(tensor) != before for tensor, before in self._copied_views):
@@ -106,14 +97,35 @@ class Isolation(Alone):
                 self._habits.written_out.update(dict.fromkeys(self._tape.sources(tensor), _name(func)))
             return self._tape.mapped(self._tape.whole(tensor))
 
-        if _writes_to_first(func) and not is_mapped(args[0]):
-            self._refuse_shared_write()
+        self._unshare(_written(func, args, kwargs))
         with unmapped():
             return tree_map_only(Tensor, own, (args, kwargs))
+
+    def _on_shared(self, func: Any, args: tuple, kwargs: dict, trainable: bool) -> Any:
+        written = _written(func, args, kwargs)
+        if self._branches.was_read and any(_address(tensor) not in self._made for tensor in written):
+            raise Unmappable(_SHARED_WRITE)  # a plain Python number may hold data by now
+        try:
+            output = func(*args, **kwargs)
+        except RuntimeError:  # filling it with random numbers, which differ between examples
+            self._unshare(written)
+            raise
+        if not isinstance(output, Tensor):
+            return output
+        if is_mapped(output):  # random numbers again
+            return self._on_mapped(func, *self._with_own_weights(func, args, kwargs)) if trainable else output
+        if _address(output) not in map(_address, _tensors(args, kwargs)):
+            if (func, output.shape) in self._habits.scratch:
+                with unmapped():
+                    return self._tape.mapped(self._tape.whole(output).clone())
+            self._made[_address(output)] = func, output.shape
+        return output
 
     def _on_mapped(self, func: Any, args: tuple, kwargs: dict) -> Any:
         if func is Tensor.item:  # a tensor with no axes acts as a number, and can differ between examples
             return args[0].detach().reshape(())
+        if _name(func) == "set" and not is_mapped(args[0]):  # vmap does not guard `.data = ...`
+            raise Unmappable(_SHARED_WRITE)
         if func is Tensor.requires_grad_:
             return args[0]
         if func is Tensor.__repr__ or func is Tensor.__format__:
@@ -125,19 +137,21 @@ class Isolation(Alone):
                 raise
         if func in (Tensor.view, Tensor.view_as) and self._habits.channels_last:
             # The view fails on our layout, not the user's. A copy does as well, while nobody writes to either.
-            copy = (Tensor.reshape if func is Tensor.view else Tensor.reshape_as)(*args, **kwargs)  # type: ignore[operator]
+            copy = (Tensor.reshape if func is Tensor.view else Tensor.reshape_as)(*args, **kwargs)
             self._copied_views += [(whole, version(whole)) for whole in (unwrap(args[0]), unwrap(copy))]
             return copy
-        if _writes_to_first(func) and not is_mapped(args[0]):
-            self._refuse_shared_write()
+        self._unshare(_written(func, args, kwargs))
         with unmapped():
             return self._loop(func, args, kwargs)
 
-    def _refuse_shared_write(self) -> None:
-        if self._habits.private_scratch:
-            raise Unmappable("it writes values of the batch into a tensor that outlives the step")
-        self._habits.private_scratch = True
-        raise Retry
+    def _unshare(self, written: list[Tensor]) -> None:
+        """Start again with a copy for each example, if any of these is shared."""
+        for tensor in written:
+            if not is_mapped(tensor):
+                if (origin := self._made.get(_address(tensor))) is None or origin in self._habits.scratch:
+                    raise Unmappable(_SHARED_WRITE)
+                self._habits.scratch.add(origin)
+                raise Retry
 
     def _loop(self, func: Any, args: tuple, kwargs: dict) -> Any:
         """Run one operation on each example in turn, and stack the results."""
@@ -145,7 +159,9 @@ class Isolation(Alone):
         # Copies, so that an operation with a hidden side effect cannot carry one example over to the next.
         copies = {tensor: tensor.clone() for tensor in tensors if not is_mapped(tensor)}
         wholes = {tensor: unwrap(tensor) for tensor in tensors if is_mapped(tensor)}
-        in_place = _writes_to_first(func) or kwargs.get("inplace")
+        in_place = _written(func, args, kwargs)
+        if in_place and (_name(func) == "set" or kwargs.get("out") is not None):
+            raise Unmappable("it assigns to `.data` or passes `out=`")
         rows = {
             t: [whole[row] for row in range(len(whole))] if in_place else whole.unbind() for t, whole in wholes.items()
         }
@@ -206,8 +222,17 @@ def _name(func: Any) -> str:
     return getattr(func, "__name__", str(func)).strip("_")
 
 
-def _writes_to_first(func: Any) -> bool:
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else id(tensor)
+
+
+def _written(func: Any, args: tuple, kwargs: dict) -> list[Tensor]:
+    """The tensors that an operation changes, going by torch's naming conventions."""
     name = getattr(func, "__name__", "")
     if name.startswith("__"):
-        return name == "__setitem__" or (name.startswith("__i") and name not in ("__int__", "__index__", "__invert__"))
-    return name.endswith("_")
+        in_place = name in ("__set__", "__setitem__") or (
+            name[2] == "i" and name[2:-2] not in ("int", "index", "invert")
+        )
+    else:
+        in_place = name.endswith("_") or kwargs.get("inplace")
+    return _tensors(args[:1] or tuple(kwargs.values())[:1] if in_place else (kwargs.get("out"),), {})

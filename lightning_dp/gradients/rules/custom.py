@@ -30,7 +30,7 @@ def register_rule(operation: Any) -> Callable[[RowGradients], RowGradients]:
     def register(row_gradients: RowGradients) -> RowGradients:
         function = operation
         if isinstance(operation, type) and issubclass(operation, torch.autograd.Function):
-            function = operation.apply = _visible(operation.apply)  # type: ignore[method-assign]
+            function = operation.apply = _visible(operation.apply)
         RULES[function] = partial(_on_rows, function, row_gradients)
         return row_gradients
 

@@ -39,7 +39,7 @@ def _whole_state(tape: Tape, state: Tensor | Sequence[Tensor]) -> list[Tensor]:
 def _one_step(cell: Cell, tape: Tape, input: Tensor, state: Any, *weights: Any) -> Any:
     if not all_shared(*weights):
         return NotImplemented
-    input_weight, hidden_weight, input_bias, hidden_bias = (*weights, None, None)[:4]
+    (input_weight, hidden_weight), (input_bias, hidden_bias) = weights[:2], (*weights[2:], None, None)[:2]
     state = _whole_state(tape, state)
     from_input = whole_linear(tape, tape.whole(input), input_weight, input_bias)
     state = cell(from_input, whole_linear(tape, state[0], hidden_weight, hidden_bias), state)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch.nn.functional as F
@@ -28,6 +29,17 @@ def _classification_loss(
 
 
 RULES.update({loss: partial(_classification_loss, loss) for loss in (F.cross_entropy, F.nll_loss)})
+
+
+def _pool(pool: Callable[..., Any], rank: int, tape: Tape, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if input.dim() != rank + 2 or kwargs.get("return_indices"):
+        return NotImplemented
+    return tape.mapped(pool(tape.whole(input).flatten(0, 1), *args, **kwargs).unflatten(0, (tape.size, -1)))
+
+
+for _kind, _rank in product(("max", "avg", "adaptive_max", "adaptive_avg"), (1, 2, 3)):
+    _function = getattr(F, f"{_kind}_pool{_rank}d")
+    RULES[_function] = partial(_pool, _function, _rank)
 
 
 @rule(F.dropout)
