@@ -6,8 +6,9 @@ import re
 OTHER_REFUSALS = ("ArgumentError", "MisconfigurationException")
 # For an optional value, jsonargparse buries the one useful line in an account of every type that it tried.
 TYPE_SEARCH = re.compile(
-    r"Does not validate against|Subtypes:|Errors:|Expected a <class 'NoneType'>|Problem with given class_path"
-    r"|Given value type:|Given value: (Namespace|NestedArg|\[|\{)"
+    r"Does not validate against|Subtypes:|Errors:|Expected a (path but|<class '(NoneType|str)'>)"
+    r"|Problem with given class_path|Given value( type:|: (Namespace|NestedArg|\[|\{))"
+    r"|Not a valid subclass|Subclass types expect|a class path|a dict with"
 )
 
 
@@ -20,4 +21,5 @@ def describe(error: Exception) -> str:
     if not isinstance(error, ValueError | OSError) and type(error).__name__ not in OTHER_REFUSALS:
         return f"{type(error).__name__}: {error}\nAdd --traceback to see where this was raised."
     lines = (line.strip().removeprefix("- ") for line in str(error).splitlines())
-    return "\n  ".join(line for line in lines if line and not TYPE_SEARCH.match(line))
+    useful = dict.fromkeys(line for line in lines if line and not TYPE_SEARCH.match(line))
+    return "\n  ".join(useful) or str(error)

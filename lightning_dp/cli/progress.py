@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,7 +12,18 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
+NOTE_LOGGERS = (
+    "lightning.fabric.utilities.seed",
+    "lightning.pytorch.accelerators.cuda",
+    "lightning.pytorch.trainer.connectors.checkpoint_connector",
+    "lightning.pytorch.utilities.rank_zero",
+)
+ROUTINE_NOTES = re.compile(
+    r"Tip: |PU available: |Seed set to|LOCAL_RANK|Tensor Cores|`Trainer.fit` stopped|Restored all states"
+    r"|Loading `train_dataloader`|`weights_only` was not set"
+)
 IRRELEVANT_WARNINGS = (
     r".*does not have many workers",  # features and synthetic images are already in memory
     r".*smaller than the logging interval",  # everything is logged by epoch
@@ -68,16 +80,18 @@ class RunProgress(ProgressBar):
 
 @contextlib.contextmanager
 def quiet_lightning() -> Iterator[None]:
-    """Hide Lightning's tips and device list. Its other warnings, and lightning_dp's messages, still show."""
-    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
+    """Hide Lightning's tips and routine notes. The library's messages share its logger, so the level must stay."""
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return not ROUTINE_NOTES.search(record.getMessage())
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
         for pattern in IRRELEVANT_WARNINGS:
             warnings.filterwarnings("ignore", pattern)
-        for logger in loggers:
-            logger.setLevel(logging.WARNING)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+        for logger in map(logging.getLogger, NOTE_LOGGERS):
+            logger.addFilter(is_relevant)
+            stack.callback(logger.removeFilter, is_relevant)
+        # Print messages above the bar, not in the middle of it.
+        stack.enter_context(logging_redirect_tqdm([logging.getLogger("lightning.pytorch")]))
+        yield

@@ -1,5 +1,6 @@
 import csv
 import json
+import logging
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,14 @@ def test_a_noise_multiplier_drops_the_budget(run):
     assert result["epsilon"] > 3
 
 
+def test_a_budget_that_halts_the_run_says_so_without_lightnings_tips(run, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("lightning.pytorch.utilities.rank_zero"), "handlers", [caplog.handler])
+    fixed = ("--trainer.strategy.noise_multiplier", 4, "--epsilon", 1, "--trainer.max_epochs", 50)
+    assert run("retinopathy", *BRIEF, *fixed)["epsilon"] <= 1
+    assert "halts" in caplog.text
+    assert "Tip" not in caplog.text
+
+
 def test_no_noise_is_reported_as_not_private(run):
     result = run("retinopathy", "--noise-multiplier", 0, *BRIEF)
     assert (result["private"], result["epsilon"]) == (False, None)
@@ -127,3 +136,9 @@ def test_a_corrupt_test_image_stops_the_run_before_any_release(cli):
     assert outcome.status == 1
     assert "0_l1.jpg" in outcome.err
     assert not Path("out").exists()
+
+
+def test_a_users_own_model_runs_from_a_config(run):
+    Path("mine.yaml").write_text("model: lightning.pytorch.demos.boring_classes.BoringModel\ntrainer: {max_steps: 3}\n")
+    result = run("mine.yaml", "--epsilon", 1)
+    assert (result["steps"], result["private"], result["synthetic"]) == (3, True, False)
