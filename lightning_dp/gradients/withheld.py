@@ -20,6 +20,12 @@ class Withheld(Tensor):
 
     __float__ = item
 
+    def __format__(self, spec: str) -> str:
+        return format(math.nan, spec.replace("d", "f"))
+
+    def __deepcopy__(self, memo: dict) -> "Withheld":
+        return placeholder(self.shape, self.dtype, self.device)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
@@ -41,6 +47,8 @@ def _withhold_leaf(leaf: Any) -> Any:
         return placeholder(leaf.shape, leaf.dtype, leaf.device)
     if isinstance(leaf, np.ndarray):
         return np.full(leaf.shape, math.nan)
+    if isinstance(leaf, int):  # a float NaN could not be formatted as one
+        return placeholder()
     return math.nan if isinstance(leaf, Number | np.generic) else None
 
 

@@ -40,7 +40,7 @@ class PrivateStrategy(Private, Strategy):
         self._fit: PrivateFit | None = None
         self._loader: PoissonLoader | None = None
         self._stand_in: StandIn | None = None
-        self._may_draw = self._accumulates = False
+        self._has_ticket = False
 
     def report(self) -> PrivacyReport:
         """What has been spent so far, and what that guarantees."""
@@ -63,10 +63,11 @@ class PrivateStrategy(Private, Strategy):
         self.mean_calls[True] = 0
         if trainer.state.fn == TrainerFn.FITTING:
             refuse_trainer_settings(trainer)
-            others = [c for c in trainer.callbacks if not isinstance(c, PrivacyProgress)]  # type: ignore[attr-defined]
+            callbacks = lightning_internals.callbacks(trainer)
+            others = [callback for callback in callbacks if not isinstance(callback, PrivacyProgress)]
             missing = [] if PerSampleGradients.of(trainer) else [PerSampleGradients()]
             # First, so that other callbacks see this epoch's ε.
-            trainer.callbacks = [PrivacyProgress(self._current_fit), *missing, *others]  # type: ignore[attr-defined]
+            callbacks[:] = [PrivacyProgress(self._current_fit), *missing, *others]
         super().setup_environment()
 
     def process_dataloader(self, dataloader: object) -> object:
@@ -82,10 +83,10 @@ class PrivateStrategy(Private, Strategy):
 
     def on_train_start(self) -> None:
         trainer = self._trainer
-        if self._loader is None or trainer.train_dataloader is not self._loader:
+        if trainer.train_dataloader is not self._loader or self._loader is None:
             raise PrivacyError(_ONE_LOADER)
         self._fit = PrivateFit(trainer, self.settings, self.record, self._loader, super().training_step)
-        if self._fit.is_over and lightning_internals.steps_left(trainer) != 0:
+        if self._fit.is_over and self._fit.plan.halts_early:
             self._fit.halt()
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
@@ -94,27 +95,28 @@ class PrivateStrategy(Private, Strategy):
         if self._stand_in is None:
             population = batch.loader.population
             self._stand_in = StandIn(population.batch(np.zeros(1, np.int64)), population.batch_size)
-        self._may_draw, self._accumulates = True, not lightning_internals.next_batch_steps(self._trainer)
+        self._has_ticket = True
         return self._stand_in.batch()
 
-    def training_step(self, batch: Any, *arguments: Any) -> Any:  # type: ignore[override]
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        batch, arguments = args[0], args[1:]
         if self._fit is None or self._loader is None or self._stand_in is None:
             raise PrivacyError(_ONE_LOADER)
-        if not self._may_draw:
+        if not self._has_ticket:
             raise PrivacyError(
                 "The optimizer evaluates its closure more than once in a step, but a batch can be released only once. "
                 "Use an optimizer that takes one gradient for each step, such as SGD or Adam."
             )
-        self._may_draw = False
+        self._has_ticket = False
         self._stand_in.refuse_if_changed(batch)
-        # The whole logical batch is drawn when the optimizer steps, and split for memory then.
-        return self._fit.withheld_outputs() if self._accumulates else self._fit.sum_gradients(self._loader, arguments)
+        return self._fit.sum_gradients(self._loader, arguments)
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         assert self._fit is not None
         module: LightningModule = self._trainer.lightning_module
         self.precision_plugin.pre_backward(closure_loss, module)
-        self._fit.release()
+        if not lightning_internals.accumulates(self._trainer):
+            self._fit.release()
         return self.precision_plugin.post_backward(closure_loss, module)
 
     def teardown(self) -> None:

@@ -22,6 +22,7 @@ from lightning_dp.strategy.raw_metrics import run_with_logs
 from lightning_dp.strategy.refusals import refuse_model_settings, refuse_parameters
 from lightning_dp.strategy.rehearsal import rehearse
 from lightning_dp.strategy.settings import Record, Settings
+from lightning_dp.strategy.stand_in import StandIn
 from lightning_dp.strategy.user_step import UserStep
 from lightning_dp.strategy.withholding import Withholding
 
@@ -67,6 +68,8 @@ class PrivateFit:
         self._withholding = Withholding(trainer, settings.log_raw_metrics)
         self._total: ClippedSum | None = None
         self._is_rehearsed = self._holds_raw_sum = False
+        self._outputs: dict[str, Any] = {}
+        self._withheld_outputs: dict[str, Any] = {"loss": placeholder(device=self._module.device)}
         self._reported_slow_spots: set[str] = set()
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(self._withholding.during_fit())
@@ -80,7 +83,12 @@ class PrivateFit:
         lightning_internals.stop_regardless_of_minimums(self._trainer, until=self._cleanup)
 
     def sum_gradients(self, loader: PoissonLoader, arguments: tuple[Any, ...]) -> dict[str, Any]:
-        """Draw a batch and take its clipped sum. Returns what callbacks get as `outputs`."""
+        """Draw a logical batch and take its clipped sum. Returns what callbacks get as `outputs`.
+
+        Of the batches that Lightning accumulates, the first does this, so that hooks always follow a `training_step`.
+        """
+        if self._holds_raw_sum:
+            return self._outputs
         self._refuse_if_unplanned(loader)
         self._step.arguments = arguments
         settings, total = self._settings, self._empty_total()
@@ -99,22 +107,20 @@ class PrivateFit:
                     population, size = loader.population, physical_size or loader.population.batch_size
                     rehearse(self._module, self._engine, self._step, population, total, self._withholding, size)
                     self._is_rehearsed = True
+                    self._withheld_outputs |= StandIn(self._engine.extra_outputs, population.batch_size).batch()
                     total.restart(self.clip_norm)
                 self._engine.accumulate(examples(), total, keep_state=not settings.log_raw_metrics)
             outputs = run_with_logs(self._module, self._step, plain_batches) if plain_batches else None
-        self._withholding.announce()
+        self._withholding.announce(self._engine.guard.withheld_names)
         self._report_slow_spots()
         self._holds_raw_sum = True
-        return outputs or self.withheld_outputs()
-
-    def withheld_outputs(self) -> dict[str, Any]:
-        return {**self._engine.extra_outputs, "loss": placeholder(device=self._module.device)}
+        self._outputs = outputs or self._withheld_outputs
+        return self._outputs
 
     def release(self) -> None:
         """Add the noise, and only then let `.grad` point at the sum."""
-        if not self._holds_raw_sum:
-            return
         assert self._total is not None
+        assert self._holds_raw_sum
         self._holds_raw_sum = False
         share = self._tracking.budget_share if self._tracking else 0.0
         unclipped = release_step(self._total, self.ledger, share, self._noise)

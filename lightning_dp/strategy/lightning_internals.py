@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -54,23 +54,24 @@ def batch_hook(trainer: Trainer, name: str) -> Callable[..., Any] | None:
     return next((getattr(owner, name) for owner in owners if is_overridden(name, owner)), None)
 
 
-def skip_next_batch_hook(module: LightningModule) -> None:
+def callbacks(trainer: Trainer) -> list[Callback]:
+    """The Trainer's own list, which its type does not declare."""
+    return vars(trainer)["callbacks"]
+
+
+def spare_from_batch_hook(module: LightningModule, spared: object) -> None:
     """Lightning is about to call `on_before_batch_transfer` itself. It has to run on each example alone instead."""
 
-    def skip(batch: Any, dataloader_idx: int = 0) -> Any:
+    def hook(batch: Any, dataloader_idx: int = 0) -> Any:
         del vars(module)["_on_before_batch_transfer"]
-        return batch
+        return batch if batch is spared else module._on_before_batch_transfer(batch, dataloader_idx)
 
-    vars(module)["_on_before_batch_transfer"] = skip
+    vars(module)["_on_before_batch_transfer"] = hook
 
 
-def next_batch_steps(trainer: Trainer) -> bool:
-    """Whether the batch just fetched, and not yet counted, ends with an optimizer step."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress
-    count = progress.current.ready + 1
-    return (
-        progress.is_last_batch or count == trainer.num_training_batches or count % trainer.accumulate_grad_batches == 0
-    )
+def accumulates(trainer: Trainer) -> bool:
+    """Whether the current batch ends with no optimizer step."""
+    return trainer.fit_loop._should_accumulate()
 
 
 def steps_per_epoch(trainer: Trainer) -> int:
@@ -78,17 +79,37 @@ def steps_per_epoch(trainer: Trainer) -> int:
 
 
 def steps_left(trainer: Trainer) -> int | None:
-    """How many more optimizer steps the Trainer's limits allow, or None if it has no limit."""
+    """At the start of training: how many optimizer steps the Trainer's limits allow, or None if it has no limit."""
     limits = [] if trainer.max_steps == -1 else [trainer.max_steps - trainer.global_step]
-    if trainer.max_epochs not in (None, -1):
-        epochs, batches = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop.batch_progress.current
-        done = (
-            math.ceil(batches.processed / trainer.accumulate_grad_batches) if epochs.started > epochs.processed else 0
-        )
-        if batches.processed % trainer.accumulate_grad_batches and 0 < batches.processed < trainer.num_training_batches:
-            done = max(done - 1, 0)  # in the middle of an accumulation
-        limits.append((trainer.max_epochs - epochs.processed) * steps_per_epoch(trainer) - done)  # type: ignore[operator]
+    if (epochs := _epochs_left(trainer)) is not None:
+        limits.append(epochs * steps_per_epoch(trainer) - _steps_of_resumed_epoch(trainer))
     return max(0, min(limits)) if limits else None
+
+
+def is_last_step(trainer: Trainer) -> bool:
+    """At the end of a batch: whether the Trainer's limits end the fit here."""
+    ends_epoch = trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+    return trainer.global_step == trainer.max_steps or (ends_epoch and _epochs_left(trainer) == 1)
+
+
+def _processed(progress: Any) -> int:
+    return progress.current.processed
+
+
+def _epochs_left(trainer: Trainer) -> int | None:
+    limit = trainer.max_epochs
+    return None if limit is None or limit == -1 else limit - _processed(trainer.fit_loop.epoch_progress)
+
+
+def _steps_of_resumed_epoch(trainer: Trainer) -> int:
+    loop = trainer.fit_loop.epoch_loop
+    batches = _processed(loop.batch_progress) if loop.restarting else 0
+    if batches < trainer.num_training_batches:
+        return batches // trainer.accumulate_grad_batches
+    if loop.restarted_on_train_batch_end:  # Lightning has moved on to the next epoch
+        return 0
+    # It goes back into the finished epoch to validate, and takes one more step if no validation is due.
+    return steps_per_epoch(trainer) - (not loop._should_check_val_epoch())
 
 
 def stop_regardless_of_minimums(trainer: Trainer, until: contextlib.ExitStack) -> None:

@@ -8,16 +8,17 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients import Examples
 from lightning_dp.mechanism import SecretRandom, poisson_sample
-from lightning_dp.strategy.lightning_internals import skip_next_batch_hook
+from lightning_dp.strategy.lightning_internals import spare_from_batch_hook
 from lightning_dp.strategy.population import Population
 
 _WORKER_OPTIONS = (
@@ -35,6 +36,12 @@ class Ticket:
 
     def __init__(self, loader: "PoissonLoader") -> None:
         self.loader = loader
+
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise PrivacyError(
+            "`trainer.train_dataloader` yields no data in private training, since ε does not cover what is read "
+            "outside `training_step`. For a statistic of the training data, use `lightning_dp.private_mean`."
+        )
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,7 @@ class _Fetcher(Dataset):
 
 def _start_worker(dataset: Any, user_init: Any, worker_id: int) -> None:
     """Workers should see the user's dataset in `get_worker_info()`, not our wrapper."""
-    vars(torch.utils.data.get_worker_info())["dataset"] = dataset
+    object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)  # it is frozen
     if user_init is not None:
         user_init(worker_id)
 
@@ -93,15 +100,17 @@ class PoissonLoader:
         return self._tickets()
 
     def _tickets(self) -> Iterator[Ticket]:
+        ticket = Ticket(self)
         for _ in range(len(self)):
-            skip_next_batch_hook(self._module)
-            yield Ticket(self)
+            spare_from_batch_hook(self._module, ticket)
+            yield ticket
 
     def draw(
         self, rate: float, random: SecretRandom, physical_size: int | None, with_plain: bool
     ) -> Iterator[PhysicalBatch]:
         """One Poisson sample, in physical batches. An empty sample is one empty batch."""
-        stream = self._stream or self._open(self._requests(rate, random, physical_size), with_plain)
+        if (stream := self._stream) is None:
+            stream = self._open(self._requests(rate, random, physical_size), with_plain)
         self._stream = None  # a sample that is abandoned half-way must not run into the next
         while not (batch := next(stream)).ends_step:
             yield batch
@@ -124,4 +133,5 @@ class PoissonLoader:
         options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
         options["worker_init_fn"] = partial(_start_worker, self._original.dataset, options["worker_init_fn"])
         fetcher = _Fetcher(self.population, with_plain, pin_memory=False)
-        return iter(DataLoader(fetcher, batch_size=None, sampler=requests, collate_fn=_unchanged, **options))  # type: ignore[arg-type]
+        options |= {"batch_size": None, "sampler": requests, "collate_fn": _unchanged}
+        return iter(DataLoader(fetcher, **options))

@@ -1,3 +1,4 @@
+import contextlib
 from typing import Any
 
 import torch
@@ -28,15 +29,14 @@ def private_mean(trainer: Trainer, values: Any, bound: float, budget_share: floa
         raise PrivacyError("`private_mean` books its cost in a ledger. Write `Trainer(strategy=DPStrategy(), ...)`.")
     bound = require_number("bound", bound, above=0)
     budget_share = require_number("budget_share", budget_share, above=0, below=1)
-    values = torch.as_tensor(values)
-    if values.dim() == 0 or not values.numel() or values.is_complex():
-        raise PrivacyError("`values` must hold one real vector for each unit, along its first axis.")
+    values = _as_rows(values)
 
     if (path := lightning_internals.checkpoint_to_restore(trainer)) and not strategy.record.ledger.steps:
         strategy.restore_record(strategy.load_checkpoint(path, lightning_internals.loads_weights_only()))
     in_hook = lightning_internals.is_running(trainer)
     strategy.mean_calls[in_hook] += 1
-    call = f"{'hook' if in_hook else 'direct'} {strategy.mean_calls[in_hook]}: {list(values.shape)}, {bound}, {budget_share}"
+    place = f"{'hook' if in_hook else 'direct'} {strategy.mean_calls[in_hook]}"
+    call = f"{place}: {list(values.shape)}, {bound}, {budget_share}"
     record, settings = strategy.record, strategy.settings
     if call not in record.means:
         if strategy.is_training:
@@ -52,3 +52,12 @@ def private_mean(trainer: Trainer, values: Any, bound: float, budget_share: floa
         record.means[call] = mean.flatten().tolist()
     dtype = values.dtype if values.is_floating_point() else torch.get_default_dtype()
     return torch.tensor(record.means[call], dtype=dtype, device=values.device).view(values.shape[1:])
+
+
+def _as_rows(values: Any) -> Tensor:
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):  # their messages could quote data
+        is_list_of_tensors = isinstance(values, list | tuple) and all(isinstance(row, Tensor) for row in values)
+        rows = torch.stack(values) if is_list_of_tensors else torch.as_tensor(values)
+        if rows.dim() and rows.numel() and not rows.is_complex():
+            return rows
+    raise PrivacyError("`values` must hold one real vector for each unit, along its first axis.")

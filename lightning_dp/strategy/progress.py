@@ -26,7 +26,7 @@ class PrivacyProgress(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         fit = self._current_fit()
         assert fit is not None
-        if fit.is_over and lightning_internals.steps_left(trainer) != 0:
+        if fit.is_over and not lightning_internals.is_last_step(trainer):
             fit.halt()
         if any(_names_files_by_privacy(checkpoint, trainer) for checkpoint in trainer.checkpoint_callbacks):
             self._refresh(trainer)

@@ -5,6 +5,7 @@ Its gradient is never taken, so the weights are as private as without it. The lo
 
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
@@ -29,7 +30,8 @@ def run_with_logs(module: LightningModule, step: UserStep, batches: list[tuple[A
     for name, parts in calls.items():
         value, _, args, kwargs = parts[-1]
         if not isinstance(value, Metric):
-            value = _mean([part[:2] for part in parts])
+            adds_up = kwargs.get("reduce_fx") in ("sum", torch.sum)
+            value = sum(part[0] for part in parts) if adds_up else _mean([part[:2] for part in parts])
         module.log(name, value, *args, **{**kwargs, "batch_size": sum(part[1] for part in parts)})
     losses = [(loss, size) for output, size in outputs if (loss := loss_in(output)) is not None]
     if not losses:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients.batch_norm import batch_norms
 from lightning_dp.gradients.torch_internals import has_backward_hooks
+from lightning_dp.strategy import lightning_internals
 
 _TUNER = "The Tuner picks a setting from raw training runs, which ε would not cover. Tune on public or proxy data."
 _CALLBACKS = {
@@ -29,6 +30,10 @@ def _refuse_if(condition: object, message: str) -> None:
         raise PrivacyError(message)
 
 
+def _has(trainer: Trainer, kind: type) -> bool:
+    return any(isinstance(callback, kind) for callback in lightning_internals.callbacks(trainer))
+
+
 def refuse_trainer_settings(trainer: Trainer) -> None:
     module = trainer.lightning_module
     _refuse_if(
@@ -46,7 +51,7 @@ def refuse_trainer_settings(trainer: Trainer) -> None:
         "`training_step(dataloader_iter)` fetches its own batches. Write `training_step(batch, batch_idx)`.",
     )
     _refuse_if(
-        trainer.overfit_batches,
+        vars(trainer)["overfit_batches"],
         "`overfit_batches` repeats the same batches, so they are not Poisson samples. Train on a `Subset` instead.",
     )
     _refuse_if(
@@ -55,7 +60,7 @@ def refuse_trainer_settings(trainer: Trainer) -> None:
         "Use `precision='bf16-mixed'`.",
     )
     for kind, message in _CALLBACKS.items():
-        _refuse_if(any(isinstance(callback, kind) for callback in trainer.callbacks), message)  # type: ignore[attr-defined]
+        _refuse_if(_has(trainer, kind), message)
 
 
 def refuse_model_settings(trainer: Trainer) -> None:
@@ -63,7 +68,7 @@ def refuse_model_settings(trainer: Trainer) -> None:
     for kind, message in _OPTIMIZERS.items():
         _refuse_if(any(isinstance(optimizer, kind) for optimizer in trainer.optimizers), message)
     _refuse_if(
-        any(isinstance(c, callbacks.StochasticWeightAveraging) for c in trainer.callbacks) and batch_norms(module),  # type: ignore[attr-defined]
+        _has(trainer, callbacks.StochasticWeightAveraging) and batch_norms(module),
         "`StochasticWeightAveraging` ends by recomputing BatchNorm statistics from raw training data. Use the "
         "`WeightAveraging` callback, or `lightning_dp.fix_model(model, batch_norm='group_norm')`.",
     )

@@ -29,10 +29,22 @@ def rehearse(
     rows = units.tolist()
     if engine.guard.has_written:
         refuse_carried_state(rehearsal, rows)
+    if engine.guard.has_written_after_reading:
+        _refuse_stalled_state(rehearsal, rows)
     if withholding.has_starved_metrics:
         _refuse_metric_in_loss(rehearsal, rows, withholding)
     if population.batch_size > 1:  # otherwise examples are alone without privacy too
         refuse_coupled_loss(rehearsal, rows, pad_alike=population.collate is not default_collate)
+
+
+def _refuse_stalled_state(rehearsal: Rehearsal, rows: list[int]) -> None:
+    row = rows[:1]
+    first, again, second = rehearsal.last_loss(row), rehearsal.last_loss(row), rehearsal.last_loss(row, row)
+    if differ(first, second) and not differ(first, again):
+        raise PrivacyError(
+            "The loss depends on an attribute that `training_step` updates. Off the fast path that update could hold "
+            "private data, so it would be dropped. Use `self.global_step`, or update it in `on_train_batch_end`."
+        )
 
 
 def _refuse_metric_in_loss(rehearsal: Rehearsal, rows: list[int], withholding: Withholding) -> None:

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Set
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,13 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor
 from torchmetrics import Metric, MetricCollection
+from torchmetrics.wrappers.abstract import WrapperMetric
 
 from lightning_dp.errors import PrivacyError
-from lightning_dp.gradients.withheld import is_withheld, placeholder
+from lightning_dp.gradients.examples import flatten, map_leaves
+from lightning_dp.gradients.state import StateGuard
+from lightning_dp.gradients.withheld import Withheld, is_withheld, withhold
 from lightning_dp.strategy import lightning_internals
 
 _HOW_TO_SEE = "Log validation metrics instead, or pass `log_raw_metrics=True` to the strategy, which ε does not cover."
@@ -37,14 +40,15 @@ def shadowed(owner: Any, **attributes: Any) -> Iterator[None]:
 class Withholding:
     def __init__(self, trainer: Trainer, raw_metrics: bool) -> None:
         self._trainer, self._raw_metrics = trainer, raw_metrics
-        modules = list(trainer.lightning_module.modules())
+        modules = StateGuard(trainer.lightning_module).modules()
         self._metrics = [module for module in modules if isinstance(module, Metric)]
         self._collections = [module for module in modules if isinstance(module, MetricCollection)]
+        self._outlines = {id(metric): _outline(metric) for metric in self._metrics}
         self._names: set[str] = set()
         self._checked: set[str] = set()
         # By id, since a Metric's hash follows its state.
         self._starved: set[int] = set()
-        self._announced = raw_metrics
+        self._announced = False
         #: What a metric object returns inside a step.
         self.metric_value = math.nan
 
@@ -77,26 +81,26 @@ class Withholding:
                 stack.enter_context(shadowed(collection, update=collection.forward))
             yield
 
-    def announce(self) -> None:
+    def announce(self, attributes: Set[str] = frozenset()) -> None:
         """Say once what is withheld, and refuse anything that waits for it."""
-        if self._raw_metrics or (self._announced and self._names == self._checked):
+        if self._raw_metrics:
             return
-        self._checked = set(self._names)
-        watchers = [*self._trainer.callbacks, *self._trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
-        for watcher in watchers:
-            monitor = getattr(watcher, "monitor", None)
-            if isinstance(monitor, str) and self._names & {
-                monitor,
-                monitor.removesuffix("_step").removesuffix("_epoch"),
-            }:
-                raise PrivacyError(
-                    f"`{type(getattr(watcher, 'scheduler', watcher)).__name__}` monitors `{monitor}`, which is computed "
-                    f"from training data without noise and so is withheld. {_HOW_TO_SEE}"
-                )
-        if not self._announced and (self._names or self._starved):
+        if self._names != self._checked:
+            self._checked = set(self._names)
+            self._refuse_monitors()
+        if not self._announced and (self._names or self._starved or attributes):
             self._announced = True
-            listed = ", ".join(f"`{name}`" for name in sorted(self._names)) or "metric objects"
+            listed = ", ".join(f"`{name}`" for name in sorted(self._names | attributes)) or "metric objects"
             rank_zero_warn(f"Training metrics ({listed}) are withheld, since they have no noise. {_HOW_TO_SEE}")
+
+    def _refuse_monitors(self) -> None:
+        withheld = {name + suffix for name in self._names for suffix in ("", "_step", "_epoch")}
+        for watcher in (*lightning_internals.callbacks(self._trainer), *self._trainer.lr_scheduler_configs):
+            if isinstance(monitor := getattr(watcher, "monitor", None), str) and monitor in withheld:
+                raise PrivacyError(
+                    f"`{type(getattr(watcher, 'scheduler', watcher)).__name__}` monitors `{monitor}`, which is "
+                    f"computed from training data without noise and so is withheld. {_HOW_TO_SEE}"
+                )
 
     def _log(self, name: str, *_: Any, **__: Any) -> None:
         self._names.add(name)
@@ -104,19 +108,40 @@ class Withholding:
     def _log_dict(self, dictionary: Mapping[str, Any], *_: Any, **__: Any) -> None:
         self._names.update(dictionary.keys())
 
-    def _starve(self, metric: Metric, *_: Any, **__: Any) -> Tensor:
+    def _starve(self, metric: Metric, *_: Any, **__: Any) -> Any:
         self._starved.add(id(metric))
-        return torch.full((), self.metric_value, device=metric.device)
+        return map_leaves(lambda leaf: torch.full_like(leaf, self.metric_value), self._outlines[id(metric)])
 
-    def _is_starved(self, value: Any) -> bool:
-        return id(value) in self._starved and not value.update_called
+    def _is_starved(self, metric: Metric) -> bool:
+        if id(metric) in self._starved and not _was_updated(metric):
+            return True
+        leaves: list[Any] = []
+        flatten(metric.metric_state, leaves)  # a hook may have fed it placeholders
+        return any(isinstance(leaf, Withheld) for leaf in leaves)
 
     def _compute(self, metric: Metric, compute: Callable[[], Any]) -> Any:
-        return placeholder(device=metric.device) if self._is_starved(metric) else compute()
+        return withhold(self._outlines[id(metric)]) if self._is_starved(metric) else compute()
 
     def _log_between_steps(self, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
-        if self._is_starved(value) or is_withheld(value):
+        if self._is_starved(value) if isinstance(value, Metric) else is_withheld(value):
             self._names.add(name)
             self.announce()
         else:
             log(hook, name, value, **options)
+
+
+def _was_updated(metric: Metric) -> bool:
+    """A wrapper keeps no count of its own."""
+    _, *inner = (module for module in metric.modules() if isinstance(module, Metric))
+    return any(map(_was_updated, inner)) if inner else metric.update_called
+
+
+def _outline(metric: Metric) -> Any:
+    """Zeros in the shape of the metric's value, so that code which unpacks or indexes that value keeps running."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            # Past the cache; and on a copy of a wrapper, which may note what it computes.
+            value = type(metric).compute(metric.clone() if isinstance(metric, WrapperMetric) else metric)
+        except Exception:  # many have no value before their first update
+            value = 0.0
+    return map_leaves(lambda leaf: torch.zeros(getattr(leaf, "shape", ()), device=metric.device), value)
