@@ -1,8 +1,11 @@
 import logging
+import os
 
 import pytest
 import torch
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 pytest.register_assert_rewrite("tests.helpers")
 
 
@@ -20,3 +23,8 @@ def messages(caplog):
     with caplog.at_level(logging.INFO, logger.name):
         yield caplog
     logger.removeHandler(caplog.handler)
+
+
+def pytest_configure(config):
+    # Not in pyproject.toml, where naming the class would import Lightning, and so Triton, before this file.
+    config.addinivalue_line("filterwarnings", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")

@@ -78,18 +78,13 @@ class Branches:
         return self.rows[0]
 
 
-class PerExample:
-    """Stands for a string or another Python value of the batch. It costs nothing until code looks at it."""
+class Lazy:
+    """Acts as the value that `_value` gives, which is not asked for until code looks at it."""
 
-    __slots__ = ("_branches", "_values")
-
-    def __init__(self, values: list[Any], branches: Branches) -> None:
-        self._values, self._branches = values, branches
+    __slots__ = ()
 
     def _value(self) -> Any:
-        if not all(isinstance(value, str | bytes | Number | os.PathLike) for value in self._values):
-            raise Unmappable(f"the batch holds a `{type(self._values[0]).__name__}`, where tensors would do")
-        return self._values[self._branches.agree([(type(value), value) for value in self._values])]
+        raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._value(), name)
@@ -103,8 +98,22 @@ def _forward(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args: function(self._value(), *args)
 
 
-# Any other use raises a TypeError, after which examples run one at a time.
+# Any other use raises a TypeError, after which the step takes a slower route with the real value.
 for _function in (bool, int, float, str, repr, format, hash, len, iter):
-    setattr(PerExample, f"__{_function.__name__}__", _forward(_function))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "index", "getitem", "contains"):
-    setattr(PerExample, f"__{_name}__", _forward(getattr(operator, _name)))
+    setattr(Lazy, f"__{_function.__name__}__", _forward(_function))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "index", "getitem", "contains", "add", "mul", "mod"):
+    setattr(Lazy, f"__{_name}__", _forward(getattr(operator, _name)))
+
+
+class PerExample(Lazy):
+    """Stands for a string or another Python value of the batch."""
+
+    __slots__ = ("_branches", "_values")
+
+    def __init__(self, values: list[Any], branches: Branches) -> None:
+        self._values, self._branches = values, branches
+
+    def _value(self) -> Any:
+        if not all(isinstance(value, str | bytes | Number | os.PathLike) for value in self._values):
+            raise Unmappable(f"the batch holds a `{type(self._values[0]).__name__}`, where tensors would do")
+        return self._values[self._branches.agree([(type(value), value) for value in self._values])]

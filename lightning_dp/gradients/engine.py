@@ -16,6 +16,7 @@ from lightning_dp.gradients.branches import Branches, Divergence, PerExample, Ra
 from lightning_dp.gradients.clipping import ClippedSum, Gradient
 from lightning_dp.gradients.examples import Examples
 from lightning_dp.gradients.isolation import Habits, Isolation, Retry
+from lightning_dp.gradients.replay import Replay, StepInputs
 from lightning_dp.gradients.state import StateGuard
 from lightning_dp.gradients.tape import Tape, Unmappable
 from lightning_dp.gradients.torch_internals import has_backward_hooks, mapping, plain_execution, unmapped
@@ -37,10 +38,19 @@ class Engine:
         self._one_by_one = one_by_one
         self._unmappable: str | None = None
         self._splits_finely = False
+        self._replay: Replay | None = None
         #: Placeholders for what the step returns beside its loss.
         self.extra_outputs: dict[str, Any] = {}
         if not one_by_one and any(map(has_backward_hooks, model.modules())):
             self._give_up_mapping("a module has a backward hook")
+
+    def compile(self, inputs: StepInputs) -> None:
+        """From now on, replay passes where the device and the step allow it."""
+
+        def unbranched(examples: Examples, total: ClippedSum) -> list[Gradient]:
+            return self._gradients(examples, total, Branches(range(examples.size), None, lambda: None))
+
+        self._replay = Replay(inputs, unbranched)
 
     def accumulate(self, groups: Iterable[Examples], total: ClippedSum, keep_state: bool = True) -> None:
         """Add one logical batch to `total`."""
@@ -59,7 +69,8 @@ class Engine:
         """What is exact but slow, and what to change."""
         if self._unmappable:
             return [f"Examples run one at a time, because {self._unmappable}. Change that to use the fast path."]
-        names: dict[Tensor, str] = {parameter: name for name, parameter in self._model.named_parameters()}
+        named = self._model.named_parameters() if self._habits.written_out else ()
+        names: dict[Tensor, str] = {parameter: name for name, parameter in named}
         by_cause: dict[str, list[str]] = {}
         for parameter, cause in self._habits.written_out.items():
             by_cause.setdefault(cause, []).append(f"`{names.get(parameter, 'a parameter')}`")
@@ -75,9 +86,15 @@ class Engine:
             spots.append(
                 "The batch splits into many small ones, because code branches on its values. Use `torch.where`."
             )
+        if self._replay and self._replay.obstacle:
+            spots.append(f"`compile=True` cannot replay steps, because {self._replay.obstacle}.")
         return spots
 
     def _add(self, examples: Examples, total: ClippedSum) -> None:
+        if self._replay and not self._one_by_one:
+            with self._guarded():
+                if self._replay.add(examples, total):
+                    return
         # Each entry: examples, the rows of them still to add, and the random state to replay them with.
         work: list[tuple[Examples, Sequence[int], Randomness | None]] = [(examples, range(examples.size), None)]
         while work:
@@ -91,7 +108,7 @@ class Engine:
             branches = Branches(rows, randomness, self.guard.data_was_read)
             try:
                 with self._guarded():
-                    gradients = self.gradients(examples, total, branches)
+                    gradients = self._gradients(examples, total, branches)
             except Divergence as divergence:
                 self._splits_finely |= len(divergence.groups) > 4
                 groups = [*divergence.groups, *filter(None, [branches.postponed])]
@@ -120,7 +137,7 @@ class Engine:
             raise
         self.guard.end_pass()
 
-    def gradients(self, examples: Examples, total: ClippedSum, branches: Branches) -> list[Gradient]:
+    def _gradients(self, examples: Examples, total: ClippedSum, branches: Branches) -> list[Gradient]:
         """One forward and one backward pass over all examples."""
         with torch.enable_grad(), plain_execution(), mapping(examples.size) as level:
             with unmapped():

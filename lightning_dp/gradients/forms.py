@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_dp.gradients import kernels
 from lightning_dp.gradients.arithmetic import add_product, precise, squared_norms
 
 
@@ -19,6 +20,11 @@ class Norms(NamedTuple):
     squared: Tensor
     #: The size of the terms that were added up to get `squared`, if they can cancel. Rounding error scales with it.
     terms: Tensor | None = None
+
+    @classmethod
+    def of_gram_products(cls, total: Tensor, absolute: Tensor, lengths: Tensor) -> "Norms":
+        """`lengths` is Σₜ‖leftₜ‖‖rightₜ‖. Its square counts for less: it needs every pair to round the same way."""
+        return cls(total, torch.addcmul(absolute, lengths, lengths, value=1 / 32))
 
 
 class Factors(NamedTuple):
@@ -28,13 +34,10 @@ class Factors(NamedTuple):
     all_finite: bool
 
     def erase(self, tensor: Tensor) -> Tensor:
-        return tensor if self.all_finite else tensor.where(self._column(tensor) > 0, 0)
+        return tensor if self.all_finite else tensor.nan_to_num(0, 0, 0)
 
     def scale(self, tensor: Tensor) -> Tensor:
-        return self.erase(tensor) * self._column(tensor)
-
-    def _column(self, tensor: Tensor) -> Tensor:
-        return self.values.view(-1, *[1] * (tensor.dim() - 1))
+        return self.erase(tensor) * self.values.view(-1, *[1] * (tensor.dim() - 1))
 
 
 class Form(ABC):
@@ -111,13 +114,20 @@ class Outer(Form):
     def norms(self) -> Norms:
         if self.left.shape[1] == 1:
             return Norms(squared_norms(self.left[:, 0]) * squared_norms(self.right[:, 0]))
+        if self._suits_kernels():
+            return Norms.of_gram_products(*kernels.outer.norms(self.left, self.right))
         left, right = precise(self.left), precise(self.right)
         pairs = (left @ left.mT).mul_(right @ right.mT)
-        # (Σₜ‖leftₜ‖‖rightₜ‖)² counts for less: it is reached only if every pair rounds the same way.
-        aligned = pairs.diagonal(dim1=1, dim2=2).sqrt().sum(1).square()
-        return Norms(pairs.sum((1, 2)), pairs.abs_().sum((1, 2)).add_(aligned, alpha=1 / 32))
+        lengths = pairs.diagonal(dim1=1, dim2=2).sqrt().sum(1)
+        return Norms.of_gram_products(pairs.sum((1, 2)), pairs.abs_().sum((1, 2)), lengths)
+
+    def _suits_kernels(self) -> bool:
+        return kernels.on_tensor_cores(self.left, self.right) and self.left.shape[1] >= 8
 
     def add_to(self, total: Tensor, factors: Factors) -> None:
+        if self._suits_kernels() and total.dtype is torch.float32 and total.is_contiguous():
+            kernels.outer.add_weighted(total, factors.values, self.left, self.right)
+            return
         left, right = self.left.to(total.dtype), self.right.to(total.dtype)
         if left.shape[2] <= right.shape[2]:
             left, right = factors.scale(left), factors.erase(right)

@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning_dp.gradients.arithmetic import ieee_float32
 from lightning_dp.gradients.clipping import Gradient
 from lightning_dp.gradients.forms import Dense, Form, Outer, Scaled, combine
-from lightning_dp.gradients.torch_internals import is_mapped, unwrap, view_base, wrap
+from lightning_dp.gradients.torch_internals import is_mapped, reshaped_alone, unwrap, view_base, wrap
 
 #: Given an output's gradient and the saved tensors, returns the gradient of one weight.
 Recipe = Callable[..., Form]
@@ -52,7 +52,7 @@ class Tape:
         self.channels_last = channels_last
         self._level = level
         self._parameters = parameters
-        self._anchor = torch.empty((), requires_grad=True)
+        self.anchor = torch.empty((), requires_grad=True, device=next(iter(parameters)).device)
         self._collector = _Collector(parameters)
 
     @property
@@ -67,6 +67,10 @@ class Tape:
     def mapped(self, whole: Tensor) -> Tensor:
         return wrap(whole, self._level)
 
+    def unfolded(self, output: Tensor) -> Tensor:
+        """The mapped form of a new tensor, whose first axis runs over the rows of each example in turn."""
+        return self.mapped(reshaped_alone(output, (self.size, len(output) // self.size, *output.shape[1:])))
+
     def whole(self, tensor: Tensor) -> Tensor:
         """[example, *shape]. A shared tensor is repeated, and gets a gradient of its own from each example."""
         if is_mapped(tensor):
@@ -75,21 +79,27 @@ class Tape:
 
     def record(self, output: Tensor, weights: Sequence[tuple[Tensor | None, Recipe]], *saved: Tensor) -> Tensor:
         """Tap `output`, which was computed from detached `weights`. Its first axis runs over examples."""
+        if (listener := self.listener(weights)) is None:
+            return output
+        return _Tap.apply(output, self.anchor, listener, tuple(tensor.detach() for tensor in saved))
+
+    def listener(self, weights: Sequence[tuple[Tensor | None, Recipe]]) -> Callable[..., None] | None:
+        """For a layer with a backward of its own, which must take `anchor` as an input and call this once."""
         uses = [(weight, recipe) for weight, recipe in weights if weight is not None and weight.requires_grad]
         if not uses or not torch.is_grad_enabled():
-            return output
+            return None
         deliveries = [(self._collector.expect(weight), recipe) for weight, recipe in uses]
 
-        def listener(*tensors: Tensor) -> None:
+        def listen(*tensors: Tensor) -> None:
             for deliver, recipe in deliveries:
                 deliver(recipe(*tensors))
 
-        return _Tap.apply(output, self._anchor, listener, tuple(tensor.detach() for tensor in saved))
+        return listen
 
     def backward(self, losses: Tensor) -> list[Gradient]:
         """Each example's gradient of its own loss. Examples are independent, so one pass over their sum gives all."""
         if losses.requires_grad:
-            inputs = [self._anchor, *self._parameters]
+            inputs = [self.anchor, *self._parameters]
             _, *missed = torch.autograd.grad(losses, inputs, torch.ones_like(losses), allow_unused=True)
             if any(gradient is not None for gradient in missed):
                 raise Unmappable("a parameter is used by code that hides its operations, such as TorchScript")

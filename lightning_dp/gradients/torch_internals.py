@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -58,6 +58,11 @@ def unwrap(mapped: Tensor) -> Tensor:
 def version(tensor: Tensor) -> int:
     """Counts the in-place writes to a tensor and its views."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def reshaped_alone(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A view of a tensor that nothing else uses. Autograd does not track it, which keeps in-place writes cheap."""
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

@@ -3,13 +3,18 @@
 import hashlib
 import math
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_dp.gradients import kernels
+
 # Normals are made this many pairs at a time, which stays in cache.
 _PAIRS = 1 << 16
+# OpenSSL's share of the work holds the GIL, so more would not help.
+_MOST_THREADS = 4
 # A uniform below this has few bits left, so it is drawn again. That carries the normal's tail out to 10σ.
 _TAIL = 2.0**-20
 
@@ -36,16 +41,35 @@ class SecretRandom:
 
     def add_normal(self, values: Tensor, std: Tensor | float, then_scale: float = 1.0) -> None:
         """In place on a flat tensor: (values + N(0, std²)) · then_scale."""
+        if kernels.can_run(values):
+            from lightning_dp.mechanism import chacha
+
+            std = torch.as_tensor(std, device=values.device)
+            chacha.add_normal(values, std, then_scale, self.bytes(chacha.KEY_BYTES))
+            return
         if not values.is_cpu:
             noise = torch.zeros(len(values), dtype=values.dtype)
             self.add_normal(noise, 1.0)
             values.add_(noise.to(values.device).mul_(std)).mul_(then_scale)
             return
         array, spread = values.numpy(), float(std)
-        for start in range(0, len(array), 2 * _PAIRS):
-            part = array[start : start + 2 * _PAIRS]
-            part += self._normal(len(part), spread, array.dtype)
-            part *= then_scale
+        starts = range(0, len(array), 2 * _PAIRS)
+
+        def fill(own_starts: range) -> None:
+            for start in own_starts:
+                part = array[start : start + 2 * _PAIRS]
+                part += self._normal(len(part), spread, array.dtype)
+                part *= then_scale
+
+        # A seeded stream must be read in one order.
+        threads = min(torch.get_num_threads(), len(starts) // 4, _MOST_THREADS) if self._unsafe_seed is None else 1
+        if threads <= 1:
+            fill(starts)
+            return
+        with ThreadPoolExecutor(threads - 1) as pool:
+            others = pool.map(fill, (starts[first::threads] for first in range(1, threads)))
+            fill(starts[::threads])
+            list(others)
 
     def _normal(self, count: int, std: float, dtype: np.dtype) -> np.ndarray:
         """Box-Muller."""

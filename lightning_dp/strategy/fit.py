@@ -23,6 +23,7 @@ from lightning_dp.strategy.refusals import refuse_model_settings, refuse_paramet
 from lightning_dp.strategy.rehearsal import rehearse
 from lightning_dp.strategy.settings import Record, Settings
 from lightning_dp.strategy.stand_in import StandIn
+from lightning_dp.strategy.step_inputs import WatchedInputs
 from lightning_dp.strategy.user_step import UserStep
 from lightning_dp.strategy.withholding import Withholding
 
@@ -108,6 +109,8 @@ class PrivateFit:
                     rehearse(self._module, self._engine, self._step, population, total, self._withholding, size)
                     self._is_rehearsed = True
                     self._withheld_outputs |= StandIn(self._engine.extra_outputs, population.batch_size).batch()
+                    if settings.compile:
+                        self._engine.compile(WatchedInputs(self._trainer, self._step))
                     total.restart(self.clip_norm)
                 self._engine.accumulate(examples(), total, keep_state=not settings.log_raw_metrics)
             outputs = run_with_logs(self._module, self._step, plain_batches) if plain_batches else None

@@ -1,7 +1,8 @@
 """Small folders of drawn photographs, in the layouts that the retinopathy recipe reads."""
 
-from lightning_dp.recipes.retinopathy.synthetic import synthetic_photographs
 from torchvision.transforms.functional import to_pil_image
+
+from lightning_dp.recipes.retinopathy.synthetic import synthetic_photographs
 
 
 def kaggle_folder(root, count=40):

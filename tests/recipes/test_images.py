@@ -1,8 +1,9 @@
 import pytest
 import torch
+from PIL import Image, ImageOps
+
 from lightning_dp.recipes.errors import RecipeError
 from lightning_dp.recipes.retinopathy import images, load_image
-from PIL import Image, ImageOps
 
 
 @pytest.mark.parametrize(

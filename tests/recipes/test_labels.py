@@ -1,9 +1,9 @@
 import shutil
 
 import pytest
+
 from lightning_dp.recipes.errors import RecipeError
 from lightning_dp.recipes.retinopathy.labels import read_labels
-
 from tests.recipes.folders import deepdrid_folder, kaggle_folder
 
 

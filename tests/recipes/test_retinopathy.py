@@ -2,11 +2,11 @@ import lightning as L
 import pytest
 import timm
 import torch
+
+from lightning_dp import DPStrategy, PrivacyBudget
 from lightning_dp.recipes.errors import RecipeError
 from lightning_dp.recipes.retinopathy import FundusData, RetinopathyClassifier, load_image
 from lightning_dp.recipes.retinopathy.metrics import ScreeningMetrics
-
-from lightning_dp import DPStrategy, PrivacyBudget
 from tests.recipes.folders import deepdrid_folder, kaggle_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")

@@ -1,4 +1,5 @@
 import pytest
+
 from lightning_dp.recipes import tables
 from lightning_dp.recipes.errors import RecipeError
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_dp.gradients import kernels
 from lightning_dp.gradients.arithmetic import precise_dtype
 from lightning_dp.gradients.forms import Dense, Factors, Form, Norms, Outer
 from lightning_dp.gradients.rules.registry import all_shared, autocast, detached, rule
@@ -53,12 +54,27 @@ class Patches(Form):
             return self
         return Dense(self.written_out())
 
+    def _for_kernels(self) -> tuple[Tensor, Tensor, Any] | None:
+        """The operands of kernels that read patches in place, if they apply: to one 2-D image for each example."""
+        grad, images = self.grad, self.images
+        if not kernels.can_run(grad) or grad.shape[1] != 1 or grad.dim() != 5 or grad.dtype is torch.float64:
+            return None
+        geometry = (self.weight_shape[2:], self.stride, self.padding, self.dilation)
+        window = kernels.outer.Window(images.shape[3:], images.shape[2], grad.shape[4], *geometry)
+        return grad[:, 0].permute(0, 2, 3, 1).flatten(1, 2), images[:, 0].permute(0, 2, 3, 1), window
+
     def norms(self) -> Norms:
+        if kernels.on_tensor_cores(self.grad, self.images) and (operands := self._for_kernels()):
+            return Norms.of_gram_products(*kernels.outer.norms(*operands))
         return self._outer().norms()
 
     def add_to(self, total: Tensor, factors: Factors) -> None:
         matrix = total.new_zeros(total.shape).flatten(1)
-        self._outer().add_to(matrix, factors)
+        fits = kernels.on_tensor_cores(self.grad, self.images) and total.dtype is torch.float32
+        if fits and (operands := self._for_kernels()):
+            kernels.outer.add_weighted(matrix, factors.values, *operands)
+        else:
+            self._outer().add_to(matrix, factors)
         total += self._as_weight(matrix)
 
     def select(self, rows: Tensor | slice) -> "Patches":
@@ -67,6 +83,9 @@ class Patches(Form):
     def written_out(self) -> Tensor:
         if self.groups > 1:
             return self._by_grouped_convolution()
+        if operands := self._for_kernels():
+            tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+            return self._as_weight(kernels.outer.write_out(*operands, tf32))
         size, columns = len(self.grad), math.prod(self.weight_shape[1:])
         step = max(1, _PATCH_BUDGET["cpu" if self.grad.is_cpu else "other"] // (self._positions() * columns))
         matrices = self.grad.new_empty(size, self.weight_shape[0], columns)
@@ -138,7 +157,7 @@ def _convolve(
     kernel, shift = (None if tensor is None else autocast(tensor) for tensor in (weight.detach(), detached(bias)))
     output = torch.convolution(images, kernel, shift, *geometry)  # type: ignore[arg-type]
     output = tape.record(output, [(weight, of_weight), (bias, of_bias)], *([images] if weight.requires_grad else []))
-    return tape.mapped(output if input.dim() == rank + 1 else output.unflatten(0, whole.shape[:2]))
+    return tape.mapped(output) if input.dim() == rank + 1 else tape.unfolded(output)
 
 
 @rule(F.conv1d, F.conv2d, F.conv3d)

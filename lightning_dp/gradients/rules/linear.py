@@ -10,7 +10,7 @@ from lightning_dp.gradients.arithmetic import precise_dtype, prefers_onednn, pro
 from lightning_dp.gradients.forms import Dense, Outer
 from lightning_dp.gradients.rules.registry import all_shared, autocast, detached, rule
 from lightning_dp.gradients.tape import Tape
-from lightning_dp.gradients.torch_internals import is_mapped
+from lightning_dp.gradients.torch_internals import is_mapped, reshaped_alone
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -41,7 +41,7 @@ def whole_linear(tape: Tape, inputs: Tensor, weight: Tensor, bias: Tensor | None
 
     output = apply(rows, weight.detach(), detached(bias))
     output = tape.record(output, [(weight, of_weight), (bias, of_bias)], *([rows] if weight.requires_grad else []))
-    return output.view(*inputs.shape[:-1], len(weight))
+    return reshaped_alone(output, (*inputs.shape[:-1], len(weight)))
 
 
 @rule(F.linear)

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_dp.gradients import kernels
 from lightning_dp.gradients.arithmetic import precise, precise_dtype
 from lightning_dp.gradients.forms import Dense
 from lightning_dp.gradients.rules.registry import all_shared, detached, rule
@@ -13,51 +15,100 @@ from lightning_dp.gradients.tape import Tape
 
 #: The layer itself, given its input, weight and bias.
 Layer = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
+#: Each example's gradients of the weight and the bias, from the output's gradient and the input.
+Sums = Callable[[Tensor, Tensor], Sequence[Tensor]]
 
 
-def _affine(tape: Tape, layer: Layer, input: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int) -> Any:
-    """The weight spans the `trailing` last axes or, if that is zero, the channel axis."""
+def _tapped(tape: Tape, layer: Layer, inputs: Tensor, weight: Tensor | None, bias: Tensor | None, sums: Sums) -> Tensor:
+    both: list[Tensor] = []
+
+    def of(which: int) -> Callable[[Tensor, Tensor], Dense]:
+        def recipe(grad: Tensor, inputs: Tensor) -> Dense:
+            both[:] = both or sums(grad, inputs)
+            return Dense(both[which])
+
+        return recipe
+
+    return tape.record(layer(inputs, detached(weight), detached(bias)), [(weight, of(0)), (bias, of(1))], inputs)
+
+
+def _plain_sums(layer: Layer, size: int, axes: tuple[int, ...]) -> Sums:
+    def sums(grad: Tensor, inputs: Tensor) -> list[Tensor]:
+        terms = (layer(precise(inputs), None, None).mul_(grad), grad)
+        return [term.unflatten(0, (size, -1)).sum(axes, dtype=precise_dtype(term.dtype)) for term in terms]
+
+    return sums
+
+
+def _over_channels(tape: Tape, layer: Layer, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Any:
+    if not all_shared(weight, bias):
+        return NotImplemented
+    sums = _plain_sums(layer, tape.size, (1, *range(3, input.dim() + 1)))
+    return tape.unfolded(_tapped(tape, layer, tape.whole(input).flatten(0, 1), weight, bias, sums))
+
+
+def _over_features(
+    tape: Tape, input: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: Any, centred: bool
+) -> Any:
     if not all_shared(weight, bias):
         return NotImplemented
     whole, size = tape.whole(input), tape.size
-    inputs = whole.reshape(-1, *whole.shape[-trailing:]) if trailing else whole.flatten(0, 1)
-    summed = (1,) if trailing else (1, *range(3, inputs.dim() + 1))
+    inputs = whole.reshape(-1, *whole.shape[-len(shape) :])
 
-    def of_bias(grad: Tensor, *_: Tensor) -> Dense:
-        return Dense(grad.unflatten(0, (size, -1)).sum(summed, dtype=precise_dtype(grad.dtype)))
+    def layer(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return F.layer_norm(x, shape, weight, bias, eps) if centred else F.rms_norm(x, shape, weight, eps)
 
-    def of_weight(grad: Tensor, inputs: Tensor) -> Dense:
-        return of_bias(layer(precise(inputs), None, None).mul_(grad))
+    def fused_sums(grad: Tensor, inputs: Tensor) -> Sequence[Tensor]:
+        by_example = (tensor.reshape(size, -1, shape[0]) for tensor in (grad, inputs))
+        return kernels.normalisation.layer_sums(*by_example, eps, centred)
 
-    output = tape.record(
-        layer(inputs, detached(weight), detached(bias)), [(weight, of_weight), (bias, of_bias)], inputs
-    )
-    return tape.mapped(output.view(whole.shape) if trailing else output.unflatten(0, whole.shape[:2]))
+    fused = _suits_kernels(inputs) and eps is not None and len(shape) == 1
+    fused = fused and shape[0] <= kernels.normalisation.WIDEST_LAYER
+    sums = fused_sums if fused else _plain_sums(layer, size, (1,))
+    return tape.mapped(_tapped(tape, layer, inputs, weight, bias, sums).view(whole.shape))
+
+
+def _suits_kernels(tensor: Tensor) -> bool:
+    return kernels.can_run(tensor) and tensor.dtype is not torch.float64
 
 
 @rule(F.layer_norm)
 def layer_norm(
     tape: Tape,
     input: Tensor,
-    normalized_shape: Sequence[int],
+    normalized_shape: list[int],
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Any:
-    def layer(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        return F.layer_norm(x, normalized_shape, weight, bias, eps)
-
-    return _affine(tape, layer, input, weight, bias, len(normalized_shape))
+    return _over_features(tape, input, normalized_shape, weight, bias, eps, centred=True)
 
 
 @rule(F.rms_norm)
 def rms_norm(
     tape: Tape, input: Tensor, normalized_shape: list[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Any:
-    def layer(x: Tensor, weight: Tensor | None, _: Tensor | None) -> Tensor:
-        return F.rms_norm(x, normalized_shape, weight, eps)
+    return _over_features(tape, input, normalized_shape, weight, None, eps, centred=False)
 
-    return _affine(tape, layer, input, weight, None, len(normalized_shape))
+
+class _FusedGroupNorm(torch.autograd.Function):
+    """Its backward needs each image's weight gradients anyway, and hands them on."""
+
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, anchor: Tensor, listener: Any, groups: int, *options: Any) -> Tensor:
+        pixels = images.permute(0, 2, 3, 1).contiguous()
+        outputs, statistics = kernels.normalisation.group_forward(pixels, groups, *options)
+        ctx.listener, ctx.groups = listener, groups
+        ctx.save_for_backward(pixels, options[0], statistics)
+        return outputs.permute(0, 3, 1, 2).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        pixels, weight, statistics = ctx.saved_tensors
+        grad = grad.permute(0, 2, 3, 1)
+        of_pixels, sums = kernels.normalisation.group_backward(grad, pixels, ctx.groups, weight, statistics)
+        ctx.listener(sums)
+        return of_pixels.permute(0, 3, 1, 2), *[None] * 7
 
 
 @rule(F.group_norm)
@@ -72,7 +123,28 @@ def group_norm(
     def layer(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         return F.group_norm(x, num_groups, weight, bias, eps)
 
-    return _affine(tape, layer, input, weight, bias, trailing=0)
+    if (
+        weight is not None
+        and bias is not None
+        and all_shared(weight, bias)
+        and input.dim() == 4
+        and tape.channels_last
+        and _suits_kernels(input)
+        and input.shape[1] == len(weight) <= kernels.normalisation.LARGEST_GROUP * num_groups
+    ):
+        size = tape.size
+
+        def of(which: int) -> Callable[[Tensor], Dense]:
+            return lambda sums: Dense(
+                sums[:, which] if len(sums) == size else sums[:, which].unflatten(0, (size, -1)).sum(1)
+            )
+
+        if listener := tape.listener([(weight, of(0)), (bias, of(1))]):
+            images = tape.whole(input).flatten(0, 1)
+            dtype = torch.float32 if torch.is_autocast_enabled(images.device.type) else images.dtype
+            options = (weight.detach().contiguous(), bias.detach().contiguous(), eps, dtype)
+            return tape.unfolded(_FusedGroupNorm.apply(images, tape.anchor, listener, num_groups, *options))
+    return _over_channels(tape, layer, input, weight, bias)
 
 
 @rule(F.instance_norm)
@@ -93,7 +165,7 @@ def instance_norm(
     def layer(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         return F.instance_norm(x, weight=weight, bias=bias, eps=eps)
 
-    return _affine(tape, layer, input, weight, bias, trailing=0)
+    return _over_channels(tape, layer, input, weight, bias)
 
 
 @rule(F.batch_norm)
@@ -115,4 +187,4 @@ def batch_norm(
         mean, variance = (s if s is None or weight is not None else precise(s) for s in (running_mean, running_var))
         return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
 
-    return _affine(tape, layer, input, weight, bias, trailing=0)
+    return _over_channels(tape, layer, input, weight, bias)

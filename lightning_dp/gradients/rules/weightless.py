@@ -34,7 +34,7 @@ RULES.update({loss: partial(_classification_loss, loss) for loss in (F.cross_ent
 def _pool(pool: Callable[..., Any], rank: int, tape: Tape, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if input.dim() != rank + 2 or kwargs.get("return_indices"):
         return NotImplemented
-    return tape.mapped(pool(tape.whole(input).flatten(0, 1), *args, **kwargs).unflatten(0, (tape.size, -1)))
+    return tape.unfolded(pool(tape.whole(input).flatten(0, 1), *args, **kwargs))
 
 
 for _kind, _rank in product(("max", "avg", "adaptive_max", "adaptive_avg"), (1, 2, 3)):

@@ -1,0 +1,220 @@
+"""Norms, weighted sums and per-example products of Σₜ leftₜ rightₜᵀ.
+
+`left` is [example, position, row]. `right` is read as patches of channels-last images, so a convolution's patches
+are never copied out. A linear layer is the case of 1×1 patches.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Enough programs to fill a large GPU a few times over.
+_PROGRAMS = 512
+
+
+class Window(NamedTuple):
+    """Where a patch lies in an image. Each pair is (vertical, horizontal)."""
+
+    image: tuple[int, int]
+    channels: int
+    output_width: int
+    kernel: tuple[int, int] = (1, 1)
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int] = (0, 0)
+    dilation: tuple[int, int] = (1, 1)
+
+    @classmethod
+    def of_matrix(cls, positions: int, columns: int) -> "Window":
+        return cls((positions, 1), columns, 1)
+
+    @property
+    def columns(self) -> int:
+        return self.kernel[0] * self.kernel[1] * self.channels
+
+    def constants(self) -> tuple[int, ...]:
+        return *self.image, self.channels, self.output_width, *self.kernel, *self.stride, *self.padding, *self.dilation
+
+
+@triton.jit
+def _patches(images, example, position, column, POSITIONS: tl.constexpr, WINDOW: tl.constexpr):
+    """A [position, column] tile, with columns in the order (kernel row, kernel column, channel)."""
+    H: tl.constexpr = WINDOW[0]
+    W: tl.constexpr = WINDOW[1]
+    C: tl.constexpr = WINDOW[2]
+    KW: tl.constexpr = WINDOW[5]
+    COLUMNS: tl.constexpr = WINDOW[4] * KW * C
+    position, column = position[:, None], column[None, :]
+    inside = (position < POSITIONS) & (column < COLUMNS)
+    if WINDOW[4] * KW * WINDOW[6] * WINDOW[7] == 1 and WINDOW[8] + WINDOW[9] == 0:  # a plain matrix
+        offset = position * C + column
+    else:
+        y = position // WINDOW[3] * WINDOW[6] - WINDOW[8] + column // C // KW * WINDOW[10]
+        x = position % WINDOW[3] * WINDOW[7] - WINDOW[9] + column // C % KW * WINDOW[11]
+        inside &= (y >= 0) & (y < H) & (x >= 0) & (x < W)
+        offset = (y * W + x) * C + column % C
+    return tl.load(images + tl.cast(example, tl.int64) * (H * W * C) + offset, inside, other=0.0)
+
+
+@triton.jit
+def _gram(source, example, first, second, POSITIONS: tl.constexpr, WINDOW: tl.constexpr, STEP: tl.constexpr):
+    COLUMNS: tl.constexpr = WINDOW[4] * WINDOW[5] * WINDOW[2]
+    # Tensor cores round their running sum towards zero, so keep each run short.
+    RUN: tl.constexpr = 4096
+    gram = tl.zeros((first.shape[0], second.shape[0]), tl.float32)
+    for run in range(0, COLUMNS, RUN):
+        part = tl.zeros_like(gram)
+        for start in range(run, tl.minimum(run + RUN, COLUMNS), STEP):
+            column = start + tl.arange(0, STEP)
+            above = _patches(source, example, first, column, POSITIONS, WINDOW)
+            part = tl.dot(above, _patches(source, example, second, column, POSITIONS, WINDOW).T, part)
+        gram += part
+    return gram
+
+
+@triton.jit
+def _norms(
+    left, right, sums, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr, TILE: tl.constexpr,
+    STEP: tl.constexpr,
+):  # fmt: skip
+    TILES: tl.constexpr = (POSITIONS + TILE - 1) // TILE
+    example, row, column = (
+        tl.program_id(0) // (TILES * TILES),
+        tl.program_id(0) // TILES % TILES,
+        tl.program_id(0) % TILES,
+    )
+    if row <= column:  # both Gram matrices are symmetric
+        first, second = row * TILE + tl.arange(0, TILE), column * TILE + tl.arange(0, TILE)
+        pairs = _gram(left, example, first, second, POSITIONS, LEFT, STEP)
+        pairs *= _gram(right, example, first, second, POSITIONS, RIGHT, STEP)
+        copies = tl.where(row == column, 1.0, 2.0)
+        diagonal = tl.sum(tl.where(first[:, None] == second[None, :], pairs, 0.0), 1)
+        tl.atomic_add(sums + example * 3, copies * tl.sum(pairs), sem="relaxed")
+        tl.atomic_add(sums + example * 3 + 1, copies * tl.sum(tl.abs(pairs)), sem="relaxed")
+        tl.atomic_add(sums + example * 3 + 2, tl.sum(tl.sqrt(diagonal)), sem="relaxed")
+
+
+@triton.jit
+def _product(
+    left, right, example, row, column, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr,
+    STEP: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    product = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
+    for start in range(0, POSITIONS, STEP):
+        position = start + tl.arange(0, STEP)
+        grads = _patches(left, example, position, row, POSITIONS, LEFT)
+        inputs = _patches(right, example, position, column, POSITIONS, RIGHT)
+        product = tl.dot(grads.T, inputs, product, input_precision=PRECISION)
+    return product
+
+
+@triton.jit
+def _tile(LEFT: tl.constexpr, RIGHT: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+    """This program's rows and columns of the product, and which share of the examples is its own."""
+    DOWN: tl.constexpr = (LEFT[2] + HEIGHT - 1) // HEIGHT
+    COLUMNS: tl.constexpr = RIGHT[4] * RIGHT[5] * RIGHT[2]
+    ACROSS: tl.constexpr = (COLUMNS + WIDTH - 1) // WIDTH
+    row = tl.program_id(0) // ACROSS % DOWN * HEIGHT + tl.arange(0, HEIGHT)
+    column = tl.program_id(0) % ACROSS * WIDTH + tl.arange(0, WIDTH)
+    inside = (row[:, None] < LEFT[2]) & (column[None, :] < COLUMNS)
+    return (
+        row,
+        column,
+        row[:, None].to(tl.int64) * COLUMNS + column[None, :],
+        inside,
+        tl.program_id(0) // (DOWN * ACROSS),
+    )
+
+
+@triton.jit(do_not_specialize=["examples", "shares"])
+def _add_weighted(
+    total, left, right, factors, examples, shares, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr, FLATTEN: tl.constexpr,
+):  # fmt: skip
+    row, column, offset, inside, share = _tile(LEFT, RIGHT, HEIGHT, WIDTH)
+    weighted = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for example in tl.range(share, examples, shares, flatten=FLATTEN):
+        # Scaled after the product, in float32. Scaling an operand would round it, and could raise its norm.
+        product = _product(left, right, example, row, column, POSITIONS, LEFT, RIGHT, STEP, "ieee")
+        factor = tl.load(factors + example)
+        weighted += tl.where(factor > 0, factor * product, 0.0)
+    tl.atomic_add(total + offset, weighted, inside, sem="relaxed")
+
+
+@triton.jit
+def _write_out(
+    output, left, right, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr, HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    row, column, offset, inside, example = _tile(LEFT, RIGHT, HEIGHT, WIDTH)
+    product = _product(left, right, example, row, column, POSITIONS, LEFT, RIGHT, STEP, PRECISION)
+    tl.store(output + example.to(tl.int64) * (LEFT[2] * RIGHT[4] * RIGHT[5] * RIGHT[2]) + offset, product, inside)
+
+
+TUNE: dict = {}
+
+
+def _shapes(left: Tensor, window: Window) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    return left.shape[1], Window.of_matrix(*left.shape[1:]).constants(), window.constants()
+
+
+def _edge(length: int, most: int) -> int:
+    return max(16, min(most, triton.next_power_of_2(length)))
+
+
+def norms(left: Tensor, right: Tensor, window: Window | None = None) -> tuple[Tensor, ...]:
+    """For each example, over the products of the two Gram matrices: the sum, the absolute sum, and Σ √diagonal."""
+    size, positions, _ = left.shape
+    window = window or Window.of_matrix(*right.shape[1:])
+    most, step, warps, stages = TUNE.get("norms", (64, 64, 4, 3))
+    sums, tile = torch.zeros(size, 3, device=left.device), _edge(positions, most)
+    grid = (size * triton.cdiv(positions, tile) ** 2,)
+    _norms[grid](
+        left.contiguous(),
+        right.contiguous(),
+        sums,
+        *_shapes(left, window),
+        tile,
+        step,
+        num_warps=warps,
+        num_stages=stages,
+    )
+    return sums.unbind(1)
+
+
+def add_weighted(total: Tensor, factors: Tensor, left: Tensor, right: Tensor, window: Window | None = None) -> None:
+    """Onto a contiguous float32 matrix. An example whose factor is zero adds nothing, even if it is not finite."""
+    size, _, rows = left.shape
+    window = window or Window.of_matrix(*right.shape[1:])
+    h, w, step, warps, stages, flatten, programs = TUNE.get("add", (128, 128, 32, 8, 4, False, _PROGRAMS))
+    height, width = _edge(rows, h), _edge(window.columns, w)
+    tiles = triton.cdiv(rows, height) * triton.cdiv(window.columns, width)
+    shares = max(1, min(size, programs // tiles))
+    operands = (total, left.contiguous(), right.contiguous(), factors, size, shares)
+    _add_weighted[(tiles * shares,)](
+        *operands, *_shapes(left, window), height, width, step, flatten, num_warps=warps, num_stages=stages
+    )
+
+
+def write_out(left: Tensor, right: Tensor, window: Window, tf32: bool) -> Tensor:
+    """[example, row, column]."""
+    size, _, rows = left.shape
+    h, w, step, warps, stages = TUNE.get("write", (128, 64, 64, 4, 3))
+    height, width = _edge(rows, h), _edge(window.columns, w)
+    output = left.new_empty(size, rows, window.columns)
+    grid = (size * triton.cdiv(rows, height) * triton.cdiv(window.columns, width),)
+    operands = (output, left.contiguous(), right.contiguous())
+    step = step * 2 // left.itemsize
+    _write_out[grid](
+        *operands,
+        *_shapes(left, window),
+        height,
+        width,
+        step,
+        "tf32" if tf32 else "ieee",
+        num_warps=warps,
+        num_stages=stages,
+    )
+    return output
