@@ -13,7 +13,7 @@ from lightning_dp.cli import catalogue
 from lightning_dp.cli.errors import UsageError, describe
 from lightning_dp.cli.privacy_options import PrivacyOptions
 
-RECIPES_EXTRA = ("jsonargparse", "docstring_parser", "typeshed_client", "PIL", "timm", "torchvision")
+RECIPES_EXTRA = ("jsonargparse", "docstring_parser", "typeshed_client", "pandas", "PIL", "timm", "torchvision")
 RUN_USAGE = """%(prog)s NAME|FILE.yaml [--data.path P] [--epsilon E | --noise-multiplier S | --no-privacy]
                         [--out DIR] [--ckpt_path FILE] [--any.config.key VALUE ...]"""
 RUN_EPILOG = """Any key of the config can be set too, such as --trainer.max_epochs 5 or --model.finetune true.
@@ -32,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.command(argparse.Namespace(**vars(args), overrides=overrides))
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        return 141
     except Exception as error:
         if args.traceback:
             raise
@@ -54,13 +56,24 @@ def _copy(args: argparse.Namespace) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     config = catalogue.find_config(args.recipe)
-    if missing := [name for name in RECIPES_EXTRA if importlib.util.find_spec(name) is None]:
-        raise UsageError(f'`run` needs {", ".join(missing)}. Install the extra: pip install "lightning-dp[recipes]"')
+    _require_extra("run")
     from lightning_dp.cli.run import run
 
     data_path = [] if args.data_path is None else [f"--data.path={args.data_path}"]
     privacy = PrivacyOptions(args.epsilon, args.noise_multiplier, args.no_privacy)
     run(config, [*args.overrides, *data_path], privacy, args.out, args.ckpt_path)
+
+
+def _predict(args: argparse.Namespace) -> None:
+    _require_extra("predict")
+    from lightning_dp.cli.predict import predict
+
+    predict(args.checkpoint, args.input, args.out, args.model)
+
+
+def _require_extra(command: str) -> None:
+    if missing := ", ".join(name for name in RECIPES_EXTRA if importlib.util.find_spec(name) is None):
+        raise UsageError(f'`{command}` needs {missing}. Install the extra: pip install "lightning-dp[recipes]"')
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -96,7 +109,16 @@ def _parser() -> argparse.ArgumentParser:
     privacy.add_argument("--no-privacy", action="store_true", help="train an ordinary baseline, with no guarantee")
     run.add_argument("--out", type=Path, metavar="DIR", help="where to write; default: a new folder in runs/")
     run.add_argument("--ckpt_path", "--ckpt-path", "--trainer.ckpt_path", type=Path, metavar="FILE", help="resume this")
-    run.add_argument("--traceback", action="store_true", help="show where an error was raised")
+
+    predict = commands.add_parser("predict", help="apply a trained model to new inputs, and write CSV")
+    predict.set_defaults(command=_predict)
+    predict.add_argument("checkpoint", metavar="CHECKPOINT", type=Path, help="the last.ckpt of a run")
+    predict.add_argument("input", metavar="INPUT", type=Path, help="a file or folder of the kind that the recipe reads")
+    predict.add_argument("--out", type=Path, metavar="FILE.csv", help="a new file; default: standard output")
+    predict.add_argument("--model", metavar="MODULE.CLASS", help="the model's class, if it is not a built-in recipe's")
+
+    for command in (run, predict):
+        command.add_argument("--traceback", action="store_true", help="show where an error was raised")
     return parser
 
 

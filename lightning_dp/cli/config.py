@@ -15,6 +15,7 @@ from lightning_dp.cli.folder import RunFolder
 from lightning_dp.cli.privacy_options import PrivacyOptions
 from lightning_dp.cli.progress import RunProgress
 from lightning_dp.cli.records import MetricsLog, SaveConfig
+from lightning_dp.cli.saved_model import NameModel
 
 TRAINER_DEFAULTS = {"devices": 1, "enable_autolog_hparams": False, "enable_model_summary": False}
 
@@ -53,7 +54,11 @@ class RecipeCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:
         settings = self.config_init["trainer"]
-        callbacks = [*settings["callbacks"], SaveConfig(self.folder, self.parser.dump(self.config, skip_none=False))]
+        callbacks = [
+            *settings["callbacks"],
+            SaveConfig(self.folder, self.parser.dump(self.config, skip_none=False)),
+            NameModel(getattr(self.datamodule, "synthetic", False)),
+        ]
         if settings["enable_checkpointing"] is not False and not any(isinstance(c, ModelCheckpoint) for c in callbacks):
             checkpoint = self.folder.checkpoint
             callbacks.append(ModelCheckpoint(checkpoint.parent, checkpoint.stem, enable_version_counter=False))

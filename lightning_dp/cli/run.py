@@ -18,6 +18,7 @@ from lightning_dp.cli.progress import quiet_lightning
 
 SYNTHETIC = "The data is synthetic, so the figures say nothing about real records. Give --data.path to use yours."
 NOT_PRIVATE = "NOT PRIVATE: this model was trained without differential privacy, and carries no guarantee."
+TESTS_NOT_PRIVATE = "The test figures come from protected people and are not private: ε does not cover them."
 
 
 def run(config: Path, overrides: list[str], privacy: PrivacyOptions, out: Path | None, resume: Path | None) -> None:
@@ -38,13 +39,17 @@ def run(config: Path, overrides: list[str], privacy: PrivacyOptions, out: Path |
                 figures.update(tested)
 
         guarantee, statement = _guarantee(trainer)
+        if getattr(data, "tests_on_protected_units", False):
+            guarantee["test_metrics_private"] = False
+            statement += f"\n{TESTS_NOT_PRIVATE}"
         result = {**guarantee, **figures, "synthetic": synthetic, "statement": statement}
         folder.result.write_text(_strict_json(result))
 
     print()
+    width = max(map(len, figures), default=0)
     for name, value in figures.items():
         shown = f"{value:.3f}" if math.isfinite(value) else "undefined on this split"
-        print(f"{name:<18}{shown}{' (synthetic data)' if synthetic else ''}")
+        print(f"{name:<{width}}  {shown}{' (synthetic data)' if synthetic else ''}")
     print(f"\n{statement}\n\nWrote {folder.path}")
 
 

@@ -1,0 +1,79 @@
+"""Names the model's class in a checkpoint, and builds the model again from a file that need not be trusted."""
+
+import pkgutil
+import re
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+
+from lightning_dp.cli.errors import UsageError
+
+KEY = "lightning_dp_model"
+# Importing a module runs it, so a file may choose only among the recipes. Any other class is for the user to name.
+RECIPE_CLASS = re.compile(r"lightning_dp\.recipes(\.[a-z]\w*)+:[A-Z]\w*")
+
+
+class NameModel(L.Callback):
+    def __init__(self, synthetic: bool) -> None:
+        self.synthetic = synthetic
+
+    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        kind = type(pl_module)
+        checkpoint[KEY] = {"class": f"{kind.__module__}:{kind.__qualname__}", "synthetic": self.synthetic}
+
+
+def load_model(path: Path, model_class: str | None) -> tuple[Any, bool]:
+    """The model, in evaluation mode on the CPU, and whether it was trained on synthetic data."""
+    checkpoint = _read(path)
+    saved = checkpoint[KEY] if isinstance(checkpoint.get(KEY), dict) else {}
+    kind = _import(model_class or _recipe_class(path, saved.get("class")))
+    try:
+        # Not `load_from_checkpoint`, which imports and calls whatever the file gives as `_instantiator`.
+        arguments = {name: value for name, value in checkpoint.get("hyper_parameters", {}).items() if name[0] != "_"}
+        model = kind(**arguments)
+        model.configure_model()
+        model.on_load_checkpoint(checkpoint)
+        model.load_state_dict(checkpoint["state_dict"])
+    except (AttributeError, KeyError, RuntimeError, TypeError) as error:
+        raise UsageError(f"{path} does not fit {kind.__name__}: {error}") from error
+    return model.eval(), saved.get("synthetic") is True
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UsageError(f"There is no checkpoint file {path}. Give the last.ckpt of a run.")
+    unusable = UsageError(
+        f"{path} is damaged, is not a checkpoint, or holds objects other than tensors and plain data."
+    )
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError:
+        raise
+    except Exception as error:  # a damaged pickle can raise almost anything
+        raise unusable from error
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise unusable
+    return checkpoint
+
+
+def _recipe_class(path: Path, name: object) -> str:
+    if not isinstance(name, str):
+        raise UsageError(f"{path} does not name its model, as a checkpoint of `run` does. Add --model MODULE.CLASS.")
+    if not RECIPE_CLASS.fullmatch(name):
+        raise UsageError(
+            f"{path} names the model {name!r}, which is not a built-in recipe's, and importing it would run its code. "
+            "If you trust that class, give its name with --model."
+        )
+    return name
+
+
+def _import(name: str) -> type[L.LightningModule]:
+    try:
+        kind = pkgutil.resolve_name(name)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise UsageError(f"Cannot import the model {name!r}: {error}") from error
+    if not (isinstance(kind, type) and issubclass(kind, L.LightningModule) and hasattr(kind, "predict_file")):
+        raise UsageError(f"{name!r} is not a LightningModule with a `predict_file` method.")
+    return kind
