@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from lightning_dp.callbacks import AdaptiveClipping, NoiseDecay, PerSampleGradients, PrivacyBudget
     from lightning_dp.errors import PrivacyError
     from lightning_dp.gradients import fix_model, register_rule
-    from lightning_dp.strategy import DPStrategy, private_mean
+    from lightning_dp.strategy import DPStrategy, PrivacyUnits, is_private, private_mean
 
 __all__ = [
     "AdaptiveClipping",
@@ -18,7 +18,9 @@ __all__ = [
     "PrivacyBudget",
     "PrivacyError",
     "PrivacyReport",
+    "PrivacyUnits",
     "fix_model",
+    "is_private",
     "private_mean",
     "register_rule",
 ]

@@ -1,6 +1,5 @@
 """The clipped sum. Adding or removing one example moves it by at most `sensitivity`."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,8 +30,8 @@ class ClippedSum:
     The buffer's last entry is Σᵢ([‖gᵢ‖ ≤ C] − ½), for adaptive clipping. Both are raw: only a release may read them.
     """
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.parameters = list(parameters)
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.parameters = parameters
         self._dtype = max((precise_dtype(p.dtype) for p in parameters), key=lambda dtype: dtype.itemsize)
         self.bound = torch.ones((), dtype=self._dtype, device=parameters[0].device)
         self._allocate()

@@ -141,8 +141,9 @@ def refuse_coupled_loss(rehearsal: Rehearsal, rows: Sequence[int], pad_alike: bo
             continue
         largest, second, _, smallest = torch.linalg.svdvals(sketches)
         if smallest > max(rehearsal.mode.rounding * largest, 1e-3 * second):
+            repeated = rehearsal.sketch(batches[0], seed, scale=0.7)
             # Unless it is all rounding, or randomness that we cannot repeat.
-            if (rehearsal.sketch(batches[0], seed, scale=0.7) - sketches[0]).norm() < smallest / 20:
+            if (repeated - sketches[0]).norm() < smallest / 20:
                 raise PrivacyError(
                     "The loss couples examples: one example's gradient depends on the others in its batch, as with a "
                     "contrastive or Cox loss, mixup, or scaling by batch statistics. Private training runs each "

@@ -20,10 +20,13 @@ from lightning_dp.gradients.replay import Replay, StepInputs
 from lightning_dp.gradients.state import StateGuard
 from lightning_dp.gradients.tape import Tape, Unmappable
 from lightning_dp.gradients.torch_internals import has_backward_hooks, mapping, plain_execution, unmapped
+from lightning_dp.gradients.units import Pooling, SpreadUnit, Units, UnitSum
 from lightning_dp.gradients.withheld import withhold
 
 _OWN_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
+#: What can be added to a clipped sum at once.
+Group = Examples | Units | SpreadUnit
 #: Takes a batch and whether it is mapped, and returns what `training_step` does.
 Step = Callable[[Any, bool], Any]
 
@@ -37,7 +40,8 @@ class Engine:
         self._habits = Habits()
         self._one_by_one = one_by_one
         self._unmappable: str | None = None
-        self._splits_finely = False
+        self._splits_finely = self._units_branch_at_random = False
+        self._unit_sum: UnitSum | None = None
         self._replay: Replay | None = None
         #: Placeholders for what the step returns beside its loss.
         self.extra_outputs: dict[str, Any] = {}
@@ -52,15 +56,20 @@ class Engine:
 
         self._replay = Replay(inputs, unbranched)
 
-    def accumulate(self, groups: Iterable[Examples], total: ClippedSum, keep_state: bool = True) -> None:
+    def accumulate(self, groups: Iterable[Group], total: ClippedSum, keep_state: bool = True) -> None:
         """Add one logical batch to `total`."""
         self.guard.begin_step()
         if not keep_state:
             self.guard.copy_values(include_weights=False)
         finished = False
         try:
-            for examples in groups:
-                self._add(examples, total)
+            for group in groups:
+                if isinstance(group, Units):
+                    self._add_units(group, total)
+                elif isinstance(group, SpreadUnit):
+                    self._add_spread_unit(group, total)
+                elif not self._add_by_replay(group, total):
+                    self._add(group, total)
             finished = True
         finally:
             self.guard.end_step(keep=keep_state and finished)
@@ -90,11 +99,42 @@ class Engine:
             spots.append(f"`compile=True` cannot replay steps, because {self._replay.obstacle}.")
         return spots
 
-    def _add(self, examples: Examples, total: ClippedSum) -> None:
-        if self._replay and not self._one_by_one:
-            with self._guarded():
-                if self._replay.add(examples, total):
+    def _add_by_replay(self, examples: Examples, total: ClippedSum) -> bool:
+        if not self._replay or self._one_by_one:
+            return False
+        with self._guarded():
+            return self._replay.add(examples, total)
+
+    def _add_units(self, units: Units, total: ClippedSum) -> None:
+        """All in one pass if their rows take one path through the step, and otherwise each unit by itself."""
+        if not (self._one_by_one or self._units_branch_at_random):
+            device = total.flat.device
+            branches = Branches(range(units.rows.size), Randomness(device), self.guard.data_was_read)
+            try:
+                with self._guarded():
+                    gradients = self._gradients(units.rows, total, branches, Pooling(units.sizes, device))
+            except (PrivacyError, torch.OutOfMemoryError):
+                raise
+            except (Divergence, Retry, Unmappable, Exception) as obstacle:
+                self._splits_finely |= isinstance(obstacle, Divergence)
+            else:
+                if not branches.postponed:
+                    total.add_batch(gradients, len(units.sizes))
                     return
+                self._units_branch_at_random = self._splits_finely = True
+        for unit in units.one_by_one():
+            self._add_spread_unit(unit, total)
+
+    def _add_spread_unit(self, unit: SpreadUnit, total: ClippedSum) -> None:
+        if self._unit_sum is None or self._unit_sum.parameters is not total.parameters:
+            self._unit_sum = UnitSum(total.parameters)
+        self._unit_sum.restart(total.bound)
+        for examples in unit.parts:
+            self._add(examples, self._unit_sum)
+        self._unit_sum.flat /= sum(examples.size for examples in unit.parts)
+        total.add_example(self._unit_sum.totals)
+
+    def _add(self, examples: Examples, total: ClippedSum) -> None:
         # Each entry: examples, the rows of them still to add, and the random state to replay them with.
         work: list[tuple[Examples, Sequence[int], Randomness | None]] = [(examples, range(examples.size), None)]
         while work:
@@ -137,11 +177,13 @@ class Engine:
             raise
         self.guard.end_pass()
 
-    def _gradients(self, examples: Examples, total: ClippedSum, branches: Branches) -> list[Gradient]:
+    def _gradients(
+        self, examples: Examples, total: ClippedSum, branches: Branches, pooling: Pooling | None = None
+    ) -> list[Gradient]:
         """One forward and one backward pass over all examples."""
         with torch.enable_grad(), plain_execution(), mapping(examples.size) as level:
             with unmapped():
-                tape = Tape(total.totals, examples.size, level, self._habits.channels_last)
+                tape = Tape(total.totals, examples.size, level, self._habits.channels_last, pooling)
                 # Copies, since user code may write to its batch and a pass may have to be repeated.
                 batch = examples.batch(
                     lambda c: tape.mapped(c.clone()) if isinstance(c, Tensor) else PerExample(c, branches)

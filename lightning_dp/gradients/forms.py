@@ -40,6 +40,20 @@ class Factors(NamedTuple):
         return self.erase(tensor) * self.values.view(-1, *[1] * (tensor.dim() - 1))
 
 
+class Members(NamedTuple):
+    """Which examples make up each unit, [unit, slot], and which slots are not padding, if any is."""
+
+    rows: Tensor
+    real: Tensor | None
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return tensor.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
+
+    def gather_real(self, tensor: Tensor) -> Tensor:
+        taken = self.gather(tensor)
+        return taken if self.real is None else taken.mul_(self.real.view(*self.real.shape, *[1] * (tensor.dim() - 1)))
+
+
 class Form(ABC):
     @abstractmethod
     def norms(self) -> Norms: ...
@@ -58,6 +72,10 @@ class Form(ABC):
     def cheapest(self) -> "Form":
         """This form, or `Dense` where that takes less work and memory."""
         return self
+
+    def pooled(self, members: Members) -> "Form":
+        """The sum over each unit's examples."""
+        return Dense(members.gather_real(precise(self.written_out())).sum(1))
 
     def dot(self, direction: Tensor) -> Tensor:
         """Each example's inner product with one tensor of the parameter's shape."""
@@ -138,6 +156,9 @@ class Outer(Form):
     def select(self, rows: Tensor | slice) -> Form:
         return Outer(self.left[rows], self.right[rows])
 
+    def pooled(self, members: Members) -> Form:
+        return Outer(members.gather_real(self.left).flatten(1, 2), members.gather(self.right).flatten(1, 2))
+
     def written_out(self) -> Tensor:
         return self.left.mT @ self.right
 
@@ -175,6 +196,11 @@ class Rows(Form):
     def select(self, rows: Tensor | slice) -> Form:
         return Rows(self.ids[rows], self.values[rows], self.table_rows)
 
+    def pooled(self, members: Members) -> Form:
+        return Rows(
+            members.gather(self.ids).flatten(1), members.gather_real(self.values).flatten(1, 2), self.table_rows
+        )
+
     def written_out(self) -> Tensor:
         values = precise(self.values)
         size, _, width = values.shape
@@ -201,6 +227,9 @@ class Scaled(Form):
 
     def select(self, rows: Tensor | slice) -> Form:
         return Scaled(self.multiples[rows], self.direction)
+
+    def pooled(self, members: Members) -> Form:
+        return Scaled(members.gather_real(self.multiples).sum(1), self.direction)
 
     def written_out(self) -> Tensor:
         return self.multiples.view(-1, *[1] * self.direction.dim()) * self.direction

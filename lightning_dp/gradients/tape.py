@@ -17,6 +17,7 @@ from lightning_dp.gradients.arithmetic import ieee_float32
 from lightning_dp.gradients.clipping import Gradient
 from lightning_dp.gradients.forms import Dense, Form, Outer, Scaled, combine
 from lightning_dp.gradients.torch_internals import is_mapped, reshaped_alone, unwrap, view_base, wrap
+from lightning_dp.gradients.units import Pooling
 
 #: Given an output's gradient and the saved tensors, returns the gradient of one weight.
 Recipe = Callable[..., Form]
@@ -47,13 +48,16 @@ class _Tap(torch.autograd.Function):
 
 
 class Tape:
-    def __init__(self, parameters: Collection[Tensor], size: int, level: int, channels_last: bool) -> None:
+    def __init__(
+        self, parameters: Collection[Tensor], size: int, level: int, channels_last: bool, pooling: Pooling | None
+    ) -> None:
         self.size = size
         self.channels_last = channels_last
         self._level = level
         self._parameters = parameters
         self.anchor = torch.empty((), requires_grad=True, device=next(iter(parameters)).device)
-        self._collector = _Collector(parameters)
+        self._collector = _Collector(parameters, pooling.combine if pooling else combine)
+        self._weights = pooling.mean_weights if pooling else torch.ones_like
 
     @property
     def computed_weights(self) -> set[Tensor]:
@@ -100,7 +104,7 @@ class Tape:
         """Each example's gradient of its own loss. Examples are independent, so one pass over their sum gives all."""
         if losses.requires_grad:
             inputs = [self.anchor, *self._parameters]
-            _, *missed = torch.autograd.grad(losses, inputs, torch.ones_like(losses), allow_unused=True)
+            _, *missed = torch.autograd.grad(losses, inputs, self._weights(losses), allow_unused=True)
             if any(gradient is not None for gradient in missed):
                 raise Unmappable("a parameter is used by code that hides its operations, such as TorchScript")
         return self._collector.finish()
@@ -109,7 +113,8 @@ class Tape:
 class _Collector:
     """Routes the gradients of weights to parameters, and takes each norm as soon as its last use is in."""
 
-    def __init__(self, parameters: Collection[Tensor]) -> None:
+    def __init__(self, parameters: Collection[Tensor], combine: Callable[[Sequence[Form]], Form]) -> None:
+        self._combine = combine
         self.written_out: set[Tensor] = set()
         self._parameters = parameters
         self._awaited: Counter[Tensor] = Counter()
@@ -150,7 +155,7 @@ class _Collector:
         return self._finished
 
     def _close(self, parameter: Tensor) -> None:
-        form = combine(self._uses.pop(parameter))
+        form = self._combine(self._uses.pop(parameter))
         with ieee_float32():
             self._finished.append(Gradient(parameter, form, form.norms()))
 

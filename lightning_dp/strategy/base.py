@@ -29,6 +29,11 @@ _ONE_LOADER = (
 )
 
 
+def is_private(trainer: Trainer) -> bool:
+    """Whether the Trainer has a private strategy, for code that also runs as a baseline without one."""
+    return isinstance(trainer.strategy, PrivateStrategy)
+
+
 class PrivateStrategy(Private, Strategy):
     def __init__(self, settings: Settings, **lightning_options: Any) -> None:
         super().__init__(**lightning_options)
@@ -94,7 +99,7 @@ class PrivateStrategy(Private, Strategy):
             return super().batch_to_device(batch, device, dataloader_idx)
         if self._stand_in is None:
             population = batch.loader.population
-            self._stand_in = StandIn(population.batch(np.zeros(1, np.int64)), population.batch_size)
+            self._stand_in = StandIn(population.rows.batch(np.zeros(1, np.int64)), population.batch_size)
         self._has_ticket = True
         return self._stand_in.batch()
 

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from lightning_dp.callbacks import AdaptiveClipping, NoiseDecay, PerSampleGradients, PrivacyBudget
 from lightning_dp.errors import PrivacyError
-from lightning_dp.gradients import ClippedSum, Examples
+from lightning_dp.gradients import ClippedSum
 from lightning_dp.gradients.batch_norm import naming_batch_norm
+from lightning_dp.gradients.engine import Group
 from lightning_dp.gradients.seeding import seeded
 from lightning_dp.gradients.withheld import placeholder
 from lightning_dp.mechanism import release_step
@@ -43,7 +44,7 @@ class PrivateFit:
         budget, decay = PrivacyBudget.of(trainer), NoiseDecay.of(trainer)
         self.plan = self.ledger.plan_training(
             units=loader.population.size,
-            unit="row",
+            unit=loader.population.unit,
             batch_size=loader.logical_batch_size,
             steps_per_epoch=lightning_internals.steps_per_epoch(trainer),
             steps=lightning_internals.steps_left(trainer),
@@ -93,10 +94,12 @@ class PrivateFit:
         self._refuse_if_unplanned(loader)
         self._step.arguments = arguments
         settings, total = self._settings, self._empty_total()
-        physical_size = settings.max_physical_batch_size or (loader.batch_size if loader.accumulation > 1 else None)
+        physical_size = settings.max_physical_batch_size or (
+            loader.rows_in_a_batch if loader.accumulation > 1 else None
+        )
         plain_batches = []
 
-        def examples() -> Iterator[Examples]:
+        def examples() -> Iterator[Group]:
             for batch in loader.draw(self.plan.sample_rate, self._sampling, physical_size, settings.log_raw_metrics):
                 plain_batches.extend([] if batch.plain is None else [(batch.plain, batch.size)])
                 yield from map(self._step.ready, batch.groups)
@@ -105,7 +108,7 @@ class PrivateFit:
         with seeded(self._sampling.seed(), self._module.device):
             with self._withholding.during_step(), naming_batch_norm(self._module):
                 if not self._is_rehearsed:
-                    population, size = loader.population, physical_size or loader.population.batch_size
+                    population, size = loader.population, physical_size or loader.rows_in_a_batch
                     rehearse(self._module, self._engine, self._step, population, total, self._withholding, size)
                     self._is_rehearsed = True
                     self._withheld_outputs |= StandIn(self._engine.extra_outputs, population.batch_size).batch()
@@ -158,7 +161,7 @@ class PrivateFit:
     def _refuse_if_unplanned(self, loader: PoissonLoader) -> None:
         planned = (self.plan.units, self.plan.batch_size)
         now = (loader.population.size, loader.population.batch_size * self._trainer.accumulate_grad_batches)
-        if now != planned:
+        if now != planned or loader.population.unit != self.plan.unit:
             raise PrivacyError(
                 f"The run was planned for {planned[0]:,} examples in batches of {planned[1]:,}, and the train loader "
                 f"now gives {now[0]:,} in batches of {now[1]:,}. Keep the dataset size, `batch_size` and "

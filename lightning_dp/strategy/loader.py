@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -16,10 +16,12 @@ from lightning.pytorch import LightningModule
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_dp.errors import PrivacyError
-from lightning_dp.gradients import Examples
+from lightning_dp.gradients.engine import Group
+from lightning_dp.gradients.units import SpreadUnit, Units
 from lightning_dp.mechanism import SecretRandom, poisson_sample
 from lightning_dp.strategy.lightning_internals import spare_from_batch_hook
 from lightning_dp.strategy.population import Population
+from lightning_dp.strategy.rows import Rows
 
 _WORKER_OPTIONS = (
     "num_workers",
@@ -46,9 +48,9 @@ class Ticket:
 
 @dataclass(frozen=True)
 class PhysicalBatch:
-    groups: list[Examples]
+    groups: list[Group]
     size: int
-    #: The same units as an ordinary batch, only if raw metrics are logged.
+    #: The same rows as an ordinary batch, only if raw metrics are logged.
     plain: Any
     ends_step: bool
 
@@ -56,14 +58,50 @@ class PhysicalBatch:
         return replace(self, groups=[examples.map_tensors(torch.Tensor.pin_memory) for examples in self.groups])
 
 
-class _Fetcher(Dataset):
-    def __init__(self, population: Population, with_plain: bool, pin_memory: bool) -> None:
-        self.population, self.with_plain, self.pin = population, with_plain, pin_memory
+class _Request(NamedTuple):
+    positions: np.ndarray
+    #: How many of the rows each unit has, unless every unit is one row.
+    sizes: np.ndarray | None
+    ends_step: bool = False
 
-    def __getitem__(self, request: tuple[np.ndarray, bool]) -> PhysicalBatch:
-        units, ends_step = request
-        plain = self.population.batch(units) if self.with_plain and len(units) else None
-        return PhysicalBatch(self.population.examples(units, self.pin), len(units), plain, ends_step)
+
+class _Fetcher(Dataset):
+    def __init__(self, rows: Rows, limit: int | None, with_plain: bool, pin_memory: bool) -> None:
+        self.rows, self.limit, self.with_plain, self.pin = rows, limit, with_plain, pin_memory
+
+    def __getitem__(self, request: Any) -> PhysicalBatch:
+        positions, sizes, ends_step = request
+        plain = self.rows.batch(positions) if self.with_plain and len(positions) else None
+        groups = self.rows.examples(positions, self.pin) if sizes is None else self._units(positions, sizes)
+        return PhysicalBatch(list(groups), len(positions), plain, ends_step)
+
+    def _units(self, positions: np.ndarray, sizes: np.ndarray) -> list[Units] | list[SpreadUnit]:
+        if len(positions) <= (self.limit or len(positions)):
+            alike = self.rows.examples(positions, self.pin)
+            if len(alike) <= 1:
+                return [Units(rows, sizes) for rows in alike]
+        return [
+            SpreadUnit([rows for part in _evenly(own, self.limit) for rows in self.rows.examples(part)])
+            for own in np.split(positions, np.cumsum(sizes)[:-1])
+        ]
+
+
+def _evenly(positions: np.ndarray, limit: int | None) -> list[np.ndarray]:
+    return np.array_split(positions, math.ceil(len(positions) / limit)) if limit and len(positions) else [positions]
+
+
+def _physical_batches(positions: np.ndarray, sizes: np.ndarray | None, limit: int | None) -> list[_Request]:
+    """At most `limit` rows in each, except that a unit stays whole."""
+    if sizes is None:
+        return [_Request(part, None) for part in _evenly(positions, limit)]
+    if not limit or len(positions) <= limit:
+        return [_Request(positions, sizes)]
+    starts, first, requests = np.concatenate([[0], np.cumsum(sizes)]), 0, []
+    while first < len(sizes):
+        end = max(first + 1, int(np.searchsorted(starts, starts[first] + limit, side="right")) - 1)
+        requests.append(_Request(positions[starts[first] : starts[end]], sizes[first:end]))
+        first = end
+    return requests
 
 
 def _start_worker(dataset: Any, user_init: Any, worker_id: int) -> None:
@@ -83,7 +121,16 @@ class PoissonLoader:
         self.accumulation = accumulation
         self.logical_batch_size = self.population.batch_size * accumulation
         self._original, self._module = original, module
+        self._shard = range(self.population.size)
         self._stream: Iterator[PhysicalBatch] | None = None
+
+    @property
+    def rows_in_a_batch(self) -> int:
+        """About as many as the user's loader would put in memory at once."""
+        population = self.population
+        if population.starts is None:
+            return population.batch_size
+        return population.batch_size * math.ceil(population.starts[-1] / population.size)
 
     def __getattr__(self, name: str) -> Any:
         """User code reads `trainer.train_dataloader.dataset` and the like."""
@@ -110,7 +157,7 @@ class PoissonLoader:
     ) -> Iterator[PhysicalBatch]:
         """One Poisson sample, in physical batches. An empty sample is one empty batch."""
         if (stream := self._stream) is None:
-            stream = self._open(self._requests(rate, random, physical_size), with_plain)
+            stream = self._open(self._requests(rate, random, physical_size), physical_size, with_plain)
         self._stream = None  # a sample that is abandoned half-way must not run into the next
         while not (batch := next(stream)).ends_step:
             yield batch
@@ -120,18 +167,20 @@ class PoissonLoader:
     def close(self) -> None:
         self._stream = None
 
-    def _requests(self, rate: float, random: SecretRandom, limit: int | None) -> Iterator[tuple[np.ndarray, bool]]:
+    def _requests(self, rate: float, random: SecretRandom, limit: int | None) -> Iterator[_Request]:
         while True:
-            sample = poisson_sample(self.population.size, rate, random)
-            *first, last = np.array_split(sample, math.ceil(len(sample) / limit)) if limit and len(sample) else [sample]
-            yield from ((part, False) for part in first)
-            yield last, True
+            chosen = poisson_sample(len(self._shard), rate, random)
+            units = chosen * self._shard.step + self._shard.start
+            *first, last = _physical_batches(*self.population.positions(units, random), limit)
+            yield from first
+            yield last._replace(ends_step=True)
 
-    def _open(self, requests: Iterator[tuple[np.ndarray, bool]], with_plain: bool) -> Iterator[PhysicalBatch]:
-        if self.population.is_in_tensors or not self._original.num_workers:
-            return map(_Fetcher(self.population, with_plain, self._module.device.type == "cuda").__getitem__, requests)
+    def _open(self, requests: Iterator[_Request], limit: int | None, with_plain: bool) -> Iterator[PhysicalBatch]:
+        rows = self.population.rows
+        if rows.is_in_tensors or not self._original.num_workers:
+            return map(_Fetcher(rows, limit, with_plain, self._module.device.type == "cuda").__getitem__, requests)
         options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
         options["worker_init_fn"] = partial(_start_worker, self._original.dataset, options["worker_init_fn"])
-        fetcher = _Fetcher(self.population, with_plain, pin_memory=False)
+        fetcher = _Fetcher(rows, limit, with_plain, pin_memory=False)
         options |= {"batch_size": None, "sampler": requests, "collate_fn": _unchanged}
         return iter(DataLoader(fetcher, **options))

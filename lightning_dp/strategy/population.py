@@ -1,30 +1,30 @@
-"""Reads from the user's DataLoader who is trained on, and how to fetch them. Refuses what cannot be accounted."""
+"""Reads from the user's DataLoader who is trained on. Refuses what cannot be accounted."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils import data
 
 from lightning_dp.errors import PrivacyError
-from lightning_dp.gradients import Examples
-from lightning_dp.gradients.examples import flatten
+from lightning_dp.mechanism import SecretRandom
+from lightning_dp.strategy.privacy_units import PrivacyUnits
+from lightning_dp.strategy.rows import Rows
 
 _USE_A_PLAIN_LOADER = "Use `DataLoader(dataset, batch_size=...)` on a dataset with `__len__` and `__getitem__`."
 
 
 @dataclass(frozen=True)
 class Population:
-    """The units that are sampled. Unit i is `dataset[indices[i]]`, or `dataset[i]` with no indices."""
+    """The units that are sampled. Unit u is the row at position u, or those from `starts[u]` up to `starts[u + 1]`."""
 
-    dataset: Any
-    indices: np.ndarray | None
+    rows: Rows
     size: int
     batch_size: int
-    collate: Callable[[Any], Any]
+    unit: str = "row"
+    starts: np.ndarray | None = None
+    max_rows_per_unit: int | None = None
 
     @classmethod
     def of(cls, loader: Any) -> "Population":
@@ -44,45 +44,40 @@ class Population:
         dataset, (indices, size) = loader.dataset, _sampled_indices(batches.sampler)
         if size == 0:
             raise PrivacyError("The training set is empty.")
-        while type(dataset) is data.Subset:
-            subset = _index_array(dataset.indices)
-            dataset, indices = dataset.dataset, subset[:size] if indices is None else subset[indices]
-        if indices is not None:
-            _refuse_repeats(indices, dataset)
-        return cls(dataset, indices, size, batches.batch_size, loader.collate_fn)
+        dataset, indices = _without_subsets(dataset, indices, size)
+        _refuse_repeats(dataset, indices)
+        if not isinstance(dataset, PrivacyUnits):
+            return cls(Rows(dataset, indices, loader.collate_fn), size, batches.batch_size)
+        positions, sizes = _runs(dataset.starts, np.arange(size) if indices is None else indices)
+        source = _without_subsets(dataset.dataset, dataset.rows[positions], len(positions))
+        _refuse_repeats(*source)
+        rows, starts = Rows(*source, loader.collate_fn), np.concatenate([[0], np.cumsum(sizes)])
+        return cls(rows, size, batches.batch_size, dataset.name, starts, dataset.max_rows_per_unit)
 
-    @property
-    def is_in_tensors(self) -> bool:
-        """Whether one indexing operation gives what collating the items would."""
-        fetch = getattr(type(self.dataset), "__getitem__", None)
-        plain = fetch is data.TensorDataset.__getitem__ and not hasattr(self.dataset, "__getitems__")
-        return plain and self.collate is data.default_collate and all(_is_dense(t) for t in self.dataset.tensors)
+    def positions(self, units: np.ndarray, random: SecretRandom) -> tuple[np.ndarray, np.ndarray | None]:
+        """Where the rows of these units are, and how many each has, unless every unit is one row."""
+        if self.starts is None:
+            return units, None
+        positions, sizes = _runs(self.starts, units)
+        if self.max_rows_per_unit is None or not (sizes > self.max_rows_per_unit).any():
+            return positions, sizes
+        shuffled = positions[np.lexsort((random.uniform(len(positions)), np.repeat(units, sizes)))]
+        is_early = positions - np.repeat(self.starts[units], sizes) < self.max_rows_per_unit
+        return shuffled[is_early], np.minimum(sizes, self.max_rows_per_unit)
 
-    def examples(self, units: np.ndarray, pin_memory: bool = False) -> list[Examples]:
-        """Each unit as the collate function prepares it alone, since collating together can mix examples."""
-        if not len(units):
-            return []
-        if self.is_in_tensors:
-            rows = torch.from_numpy(self._rows(units))
-            return [Examples.from_rows([_take(t, rows, pin_memory) for t in self.dataset.tensors], len(units))]
-        items = self._items(units)
-        if not isinstance(items, list) or len(items) != len(units):  # `__getitems__` made a batch of its own
-            return Examples.group(self.batch(units[row : row + 1]) for row in range(len(units)))
-        if self.collate is data.default_collate and (stacked := _stack_rows(items)):
-            return [stacked]
-        return Examples.group(self.collate([item]) for item in items)
 
-    def batch(self, units: np.ndarray) -> Any:
-        """An ordinary batch. Never used for a private gradient, unless it holds one unit."""
-        return self.collate(self._items(units))
+def _runs(starts: np.ndarray, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ranges from `starts[u]` up to `starts[u + 1]`, end to end, and their lengths."""
+    firsts = starts[:-1][units]
+    sizes = starts[1:][units] - firsts
+    return np.arange(sizes.sum()) + np.repeat(firsts - (np.cumsum(sizes) - sizes), sizes), sizes
 
-    def _rows(self, units: np.ndarray) -> np.ndarray:
-        return units if self.indices is None else self.indices[units]
 
-    def _items(self, units: np.ndarray) -> Any:
-        rows = self._rows(units).tolist()
-        fetch_many = getattr(self.dataset, "__getitems__", None)
-        return fetch_many(rows) if fetch_many else [self.dataset[row] for row in rows]
+def _without_subsets(dataset: Any, indices: np.ndarray | None, size: int) -> tuple[Any, np.ndarray | None]:
+    while type(dataset) is data.Subset:
+        subset = _index_array(dataset.indices)
+        dataset, indices = dataset.dataset, subset[:size] if indices is None else subset[indices]
+    return dataset, indices
 
 
 def _sampled_indices(sampler: Any) -> tuple[np.ndarray | None, int]:
@@ -91,6 +86,8 @@ def _sampled_indices(sampler: Any) -> tuple[np.ndarray | None, int]:
         return None, len(sampler.data_source)
     if kind is data.RandomSampler and not sampler.replacement and sampler.num_samples == len(sampler.data_source):
         return None, len(sampler.data_source)
+    if kind is data.DistributedSampler:  # the strategy does its own sharding
+        return None, len(sampler.dataset)
     if kind is data.SubsetRandomSampler or isinstance(sampler, list | tuple | range | np.ndarray | Tensor):
         indices = _index_array(getattr(sampler, "indices", None) if kind is data.SubsetRandomSampler else sampler)
         return indices, len(indices)
@@ -108,39 +105,29 @@ def _index_array(indices: Any) -> np.ndarray:
     return array.astype(np.int64)
 
 
-def _refuse_repeats(indices: np.ndarray, dataset: Any) -> None:
-    if indices.min() < 0:
-        indices[indices < 0] += len(dataset)
-    if len(np.unique(indices)) < len(indices):
-        raise PrivacyError(
-            "The training subset lists an example more than once, which would multiply its influence beyond what ε "
-            "states. List each once; to rebalance classes, weight the loss instead."
-        )
+def _refuse_repeats(dataset: Any, indices: np.ndarray | None) -> None:
+    if indices is None and not isinstance(dataset, data.ConcatDataset):
+        return
+    sources: dict[int, list[np.ndarray]] = {}
+    _trace(dataset, np.arange(len(dataset)) if indices is None else indices, sources)
+    for parts in sources.values():
+        if not np.diff(np.sort(np.concatenate(parts))).all():
+            raise PrivacyError(
+                "The training set lists an example more than once, which would multiply its influence beyond what ε "
+                "states. List each once; to rebalance classes, weight the loss instead."
+            )
 
 
-def _is_dense(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout is torch.strided
-
-
-def _take(tensor: Tensor, rows: Tensor, pin_memory: bool) -> Tensor:
-    if not tensor.is_cpu:
-        return tensor.detach().index_select(
-            0, (rows.pin_memory() if tensor.is_cuda else rows).to(tensor.device, non_blocking=True)
-        )
-    taken = torch.empty(len(rows), *tensor.shape[1:], dtype=tensor.dtype, pin_memory=pin_memory)
-    return torch.index_select(tensor.detach(), 0, rows, out=taken)
-
-
-def _stack_rows(items: Sequence[Any]) -> Examples | None:
-    """The default collate function only stacks, so alike items can go through it together."""
-    outlines = set()
-    for item in items:
-        leaves: list[Any] = []
-        structure = flatten(item, leaves)
-        kinds = tuple((type(leaf), getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves)
-        outlines.add((structure, kinds))
-    if len(outlines) > 1 or not all(
-        _is_dense(v) or isinstance(v, int | float | np.ndarray | np.number) for v in leaves
-    ):
-        return None
-    return Examples.from_rows(data.default_collate(list(items)), len(items))
+def _trace(dataset: Any, indices: np.ndarray, sources: dict[int, list[np.ndarray]]) -> None:
+    """Follow indices through subsets and concatenations, to the datasets that hold the rows."""
+    indices = np.where(indices < 0, indices + len(dataset), indices)
+    if isinstance(dataset, data.Subset):
+        _trace(dataset.dataset, _index_array(dataset.indices)[indices], sources)
+    elif isinstance(dataset, data.ConcatDataset):
+        for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
+            if isinstance(_without_subsets(part, None, 0)[0], PrivacyUnits):
+                raise PrivacyError("`PrivacyUnits` must wrap the whole training set. Concatenate first, then wrap.")
+            start = end - len(part)  # type: ignore[arg-type]
+            _trace(part, indices[(start <= indices) & (indices < end)] - start, sources)
+    else:
+        sources.setdefault(id(dataset), []).append(indices)

@@ -23,9 +23,11 @@ def rehearse(
 ) -> None:
     units = np.unique(np.linspace(0, population.size - 1, 32 if physical_size >= 4 else 7).astype(np.int64))
     for part in np.array_split(units[:8], -(-8 // physical_size)):
-        engine.accumulate(map(step.ready, population.examples(part)), total, keep_state=False)
+        engine.accumulate(map(step.ready, population.rows.examples(part)), total, keep_state=False)
 
-    rehearsal = Rehearsal(module, lambda rows: step.on_plain_batch(population.batch(np.array(rows))), total.parameters)
+    rehearsal = Rehearsal(
+        module, lambda rows: step.on_plain_batch(population.rows.batch(np.array(rows))), total.parameters
+    )
     rows = units.tolist()
     if engine.guard.has_written:
         refuse_carried_state(rehearsal, rows)
@@ -33,8 +35,8 @@ def rehearse(
         _refuse_stalled_state(rehearsal, rows)
     if withholding.has_starved_metrics:
         _refuse_metric_in_loss(rehearsal, rows, withholding)
-    if population.batch_size > 1:  # otherwise examples are alone without privacy too
-        refuse_coupled_loss(rehearsal, rows, pad_alike=population.collate is not default_collate)
+    if population.batch_size > 1 or population.starts is not None:  # otherwise examples are alone without privacy too
+        refuse_coupled_loss(rehearsal, rows, pad_alike=population.rows.collate is not default_collate)
 
 
 def _refuse_stalled_state(rehearsal: Rehearsal, rows: list[int]) -> None:

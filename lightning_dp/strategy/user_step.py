@@ -7,7 +7,7 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_dp.gradients import Examples
+from lightning_dp.gradients.engine import Group
 from lightning_dp.gradients.examples import map_leaves
 from lightning_dp.strategy.lightning_internals import batch_hook
 
@@ -25,7 +25,7 @@ class UserStep:
         #: What `training_step` takes after the batch.
         self.arguments: tuple[Any, ...] = ()
 
-    def ready(self, examples: Examples) -> Examples:
+    def ready(self, examples: Group) -> Group:
         """Do for all examples at once what involves no user code."""
         examples = examples.map_tensors(self._convert)
         return examples if self._before or self._transfer else examples.map_tensors(self._move)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_dp.gradients import kernels
 from lightning_dp.gradients.arithmetic import precise_dtype
-from lightning_dp.gradients.forms import Dense, Factors, Form, Norms, Outer
+from lightning_dp.gradients.forms import Dense, Factors, Form, Members, Norms, Outer
 from lightning_dp.gradients.rules.registry import all_shared, autocast, detached, rule
 from lightning_dp.gradients.tape import Tape
 
@@ -79,6 +79,10 @@ class Patches(Form):
 
     def select(self, rows: Tensor | slice) -> "Patches":
         return replace(self, grad=self.grad[rows], images=self.images[rows])
+
+    def pooled(self, members: Members) -> Form:
+        grad, images = members.gather_real(self.grad), members.gather(self.images)
+        return replace(self, grad=grad.flatten(1, 2), images=images.flatten(1, 2))
 
     def written_out(self) -> Tensor:
         if self.groups > 1:
