@@ -1,9 +1,10 @@
 """Reads delimited text as people save it. Cells stay text, and every row is either returned or refused by line."""
 
 import csv
-import io
+import gzip
 import itertools
-from collections.abc import Collection, Iterator
+import zlib
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,13 @@ from .errors import RecipeError
 MAX_BYTES = 200_000_000
 MAX_LINES_ABOVE_HEADER = 100
 SEPARATORS = ",;\t|"
+
+Layouts = Collection[Collection[str]]
+Record = tuple[int, list[str]]
+
+
+class MissingHeaderError(RecipeError):
+    """No line near the top of a file holds the columns that were asked for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,64 +32,91 @@ class Row:
         return RecipeError(f"{self.path}, line {self.line}: {problem}")
 
 
-def read_table(path: Path, layouts: Collection[Collection[str]], optional: Collection[str] = ()) -> Iterator[Row]:
+def read_table(path: Path, layouts: Layouts, optional: Collection[str] = ()) -> Iterator[Row]:
     """Yield the rows below the first line that holds all the columns of one of `layouts`.
 
     A row's cells are those columns and any of `optional` that the table has, under the names given here. In the file,
     names may differ in letter case, spacing and punctuation.
     """
-    text = _read_text(path)
-    header_line, separator, layout = _find_header(path, text, layouts)
-    records = _records(path, text, header_line, separator)
-    _, header = next(records)
+    # A byte that is not UTF-8 becomes a visible escape: harmless in a remark, and quoted if it spoils an id.
+    records = read_records(path, layouts, MAX_BYTES, errors="backslashreplace")
+    header_line, header = next(records)
+    layout = next(layout for layout in layouts if _holds(header, layout))
     positions = _positions(Row(path, header_line, {}), header, [*layout, *optional])
-    width = max(index for index, name in enumerate(header, start=1) if name)
-
     for line, cells in records:
-        cells += [""] * (width - len(cells))
-        row = Row(path, line, {name: cells[index] for name, index in positions.items()})
+        yield Row(path, line, {name: cells[index] for name, index in positions.items()})
+
+
+def read_records(path: Path, layouts: Layouts, max_bytes: int, errors: str = "strict") -> Iterator[Record]:
+    """Yield the header, then each row that is not blank, as its line and as many cells as the header has."""
+    lines = _read_lines(path, max_bytes, errors)
+    top = list(itertools.islice(lines, MAX_LINES_ABOVE_HEADER + 1))
+    header_line, separator = _find_header(path, top, layouts)
+    records = _records(path, itertools.chain(top[header_line - 1 :], lines), header_line, separator)
+    _, header = next(records)
+    if not any(_holds(header, layout) for layout in layouts):
+        raise Row(path, header_line, {}).error("quotes join several names of the header. Remove the stray quotes.")
+    yield header_line, header
+
+    width = _width(header)
+    for line, cells in records:
         if any(cells[len(header) :]):
-            raise row.error(
+            raise Row(path, line, {}).error(
                 f"the row has {len(cells)} cells, but the header has {len(header)}. "
                 f"Put quotes around a value that contains {separator!r}."
             )
         # Two stray quotes are valid CSV, and would hide the rows between them inside one cell.
-        if any(part.count(separator) >= width - 1 for cell in cells for part in cell.split("\n")[1:]):
-            raise row.error("a quote opens here and closes on a later row. Remove the stray quotes.")
-        yield row
+        if any(part.count(separator) >= width - 1 for cell in cells if "\n" in cell for part in cell.split("\n")[1:]):
+            raise Row(path, line, {}).error("a quote opens here and closes on a later row. Remove the stray quotes.")
+        yield line, cells[: len(header)] + [""] * (len(header) - len(cells))
 
 
-def _read_text(path: Path) -> str:
+def column_key(name: str) -> str:
+    """What is left of a name when letter case, spacing and punctuation are ignored."""
+    return "".join(filter(str.isalnum, name.casefold()))
+
+
+def check_size(path: Path, size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise RecipeError(f"{path} is too large: the limit for a table is {max_bytes / 1e6:,.0f} MB, unpacked.")
+
+
+def _read_lines(path: Path, max_bytes: int, errors: str) -> Iterator[str]:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        if (size := path.stat().st_size) > MAX_BYTES:
-            raise RecipeError(
-                f"{path} has {size / 1e6:,.0f} MB, and the limit for a table is {MAX_BYTES / 1e6:.0f} MB."
-            )
-        # A byte that is not UTF-8 becomes a visible escape: harmless in a remark, and quoted if it spoils an id.
-        return path.read_text(encoding="utf-8-sig", errors="backslashreplace")
-    except OSError as error:
-        raise RecipeError(f"Cannot read {path}: {error.strerror}.") from error
+        check_size(path, path.stat().st_size, max_bytes)
+        with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
+            size = 0
+            while line := file.readline(max_bytes + 1):
+                check_size(path, size := size + len(line), max_bytes)
+                yield line
+    except UnicodeDecodeError as error:
+        raise RecipeError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise RecipeError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def _find_header(path: Path, text: str, layouts: Collection[Collection[str]]) -> tuple[int, str, Collection[str]]:
+def _find_header(path: Path, lines: list[str], layouts: Layouts) -> tuple[int, str]:
     """The header identifies the separator too, so nothing is guessed from the data rows."""
-    lines = list(itertools.islice(io.StringIO(text), MAX_LINES_ABOVE_HEADER + 1))
+    one_column = not any(separator in line for line in lines for separator in SEPARATORS)
+    widest_above = dict.fromkeys(SEPARATORS, 1)
     for (number, line), separator in itertools.product(enumerate(lines, start=1), SEPARATORS):
-        names = {_key(name) for name in line.split(separator)}
-        for layout in layouts:
-            if names.issuperset(map(_key, layout)):
-                return number, separator, layout
+        names = [column_key(name) for name in line.split(separator)]
+        # A lone name such as `fraud` may also be a title, or a value in a row. A header is wider than what is above it.
+        stands_out = _width(names) > widest_above[separator] or one_column
+        if any(_holds(names, layout) and (len(layout) > 1 or stands_out) for layout in layouts):
+            return number, separator
+        widest_above[separator] = max(widest_above[separator], _width(names))
     wanted = " or ".join(f"({', '.join(layout)})" for layout in layouts)
-    found = f"It begins {text.strip()[:80]!r}." if text.strip() else "It is empty."
-    raise RecipeError(
+    found = f"It begins {text[:80]!r}." if (text := "".join(lines).strip()) else "It is empty."
+    raise MissingHeaderError(
         f"{path} has no header with the columns {wanted}. {found} "
         "Save it as CSV UTF-8, with commas, semicolons, tabs or bars between the columns."
     )
 
 
-def _records(path: Path, text: str, first_line: int, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _records(path: Path, lines: Iterable[str], first_line: int, separator: str) -> Iterator[Record]:
     """Yield each record that is not blank, with the line that it starts on."""
-    lines = itertools.islice(io.StringIO(text), first_line - 1, None)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line = first_line
     try:
@@ -94,12 +129,16 @@ def _records(path: Path, text: str, first_line: int, separator: str) -> Iterator
 
 
 def _positions(where: Row, header: list[str], names: Collection[str]) -> dict[str, int]:
-    keys = [_key(name) for name in header]
+    keys = [column_key(name) for name in header]
     for name in names:
-        if keys.count(_key(name)) > 1:
+        if keys.count(column_key(name)) > 1:
             raise where.error(f"more than one column is named `{name}`. Keep the right one.")
-    return {name: keys.index(_key(name)) for name in names if _key(name) in keys}
+    return {name: keys.index(column_key(name)) for name in names if column_key(name) in keys}
 
 
-def _key(name: str) -> str:
-    return "".join(filter(str.isalnum, name.casefold()))
+def _holds(header: list[str], layout: Collection[str]) -> bool:
+    return set(map(column_key, header)).issuperset(map(column_key, layout))
+
+
+def _width(cells: list[str]) -> int:
+    return max((index for index, cell in enumerate(cells, start=1) if cell), default=0)
