@@ -1,0 +1,111 @@
+"""Reads each cell as a number, a category or missing.
+
+Columns have no inferred type: one odd row could flip it, and so change what every other row means to the model.
+"""
+
+import hashlib
+import logging
+import math
+import re
+import unicodedata
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .files import Table
+
+log = logging.getLogger(__name__)
+
+MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-", "."})
+PLAIN_NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?$"
+POINT_MAY_GROUP = r"^[+-]?[1-9][0-9]{0,2}\.[0-9]{3}$"
+GROUPED_NUMBER = re.compile(r"[+-]?([1-9]\d{0,2}(,\d{2,3})*,\d{3}|\d+|(?=\.\d))(\.\d*)?(e[+-]?\d+)?", re.ASCII)
+ORNAMENTS = re.compile(r"[$€£¥₹%\s]|(?<=\d)['’](?=\d{3})|\b(usd|eur|gbp|chf)\b|\)$")
+MINUS = re.compile(r"^[(−–]")
+SWAP_MARKS = str.maketrans(",.", ".,")
+TIME_OF_DAY = re.compile(r"(?:^|[ t])(\d\d?):\d\d(?::\d\d(?:\.\d+)?)? ?(am|pm)?(?:z|[+-]\d\d:?\d\d)?$")
+
+
+@dataclass(frozen=True)
+class Cells:
+    """One column. `numbers` is NaN where a cell is not a number, and `hashes` stands for each cell's value."""
+
+    numbers: np.ndarray
+    hashes: np.ndarray
+
+    @property
+    def is_text(self) -> np.ndarray:
+        return np.isnan(self.numbers) & (self.hashes != hash_text(""))
+
+
+def read_cells(table: Table, key: str, decimal: str | None) -> Cells:
+    column = table.columns[key]
+    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+        numbers = column.to_numpy().astype(np.float64)
+        hashes = np.full(len(numbers), hash_text(""))
+    else:
+        numbers, hashes = _read_text(table, key, decimal)
+    numbers[np.isinf(numbers)] = np.nan
+    return Cells(numbers, np.where(np.isnan(numbers), hashes, (numbers + 0.0).view(np.uint64)))  # −0 + 0 is 0
+
+
+def warn_if_mixed(table: Table, key: str, cells: Cells) -> None:
+    if 0 < cells.is_text.sum() < np.isfinite(cells.numbers).sum():
+        log.warning(
+            f"{table.about(key, cells.is_text)}, in a column of numbers. Such cells are read as categories, and the "
+            "numbers stay numbers. To declare the column, use `--data.numeric+ COLUMN` or `--data.categorical+ COLUMN`."
+        )
+
+
+def hash_text(text: str) -> np.uint64:
+    return np.uint64(int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()))
+
+
+def hash_with_column(hashes: np.ndarray, key: str) -> np.ndarray:
+    """Makes equal values of different columns unrelated. The mixer is SplitMix64's."""
+    mixed = hashes ^ hash_text(key)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def _read_text(table: Table, key: str, decimal: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """Arrow reads the plain numbers. Python reads the rest, once for each distinct text."""
+    text = table.text(key)
+    plain = pc.and_not(pc.match_substring_regex(text, PLAIN_NUMBER), pc.match_substring_regex(text, POINT_MAY_GROUP))
+    rest = pc.if_else(plain, "", text).dictionary_encode()
+    words, index = rest.dictionary.to_pylist(), rest.indices.to_numpy()
+    hashes = np.array([hash_text(_category(word)) for word in words])[index]
+
+    with_point, with_comma = np.array([_readings(word) for word in words])[index].T
+    with_point = np.where(plain, pc.if_else(plain, text, "0").cast(pa.float64()), with_point)
+    with_comma = np.where(pc.and_not(plain, pc.match_substring(text, ".")), with_point, with_comma)
+    point, comma = ~np.isnan(with_point), ~np.isnan(with_comma)
+    if decimal is None:
+        # Other rows may settle 1,234 or cast doubt on 1.234, but no row can turn one reading into the other.
+        uses_point, uses_comma = (point & ~comma).any(), (comma & ~point).any()
+        doubtful = np.where(pc.match_substring(text, "."), uses_comma, uses_point == uses_comma)
+        advice = "The mark may be for decimals or for thousands. Give `--data.decimal .` or `--data.decimal ,`."
+        table.refuse(key, point & comma & (with_point != with_comma) & doubtful, advice)
+        decimal = "," if uses_comma else "."
+    return np.where(comma & (~point | (decimal == ",")), with_comma, with_point), hashes
+
+
+def _readings(word: str) -> tuple[float, float]:
+    """Its value if decimals follow a point, and if they follow a comma. NaN where it is not a number."""
+    bare = MINUS.sub("-", ORNAMENTS.sub("", word))
+    point, comma = (
+        float(spelling.replace(",", "")) if GROUPED_NUMBER.fullmatch(spelling) else math.nan
+        for spelling in (bare, bare.translate(SWAP_MARKS))
+    )
+    return point, comma
+
+
+def _category(word: str) -> str:
+    if word in MISSING or word.lstrip("+-") in ("inf", "infinity"):
+        return ""
+    if time := TIME_OF_DAY.search(word):  # an instant never comes again, but its hour does
+        return f"{int(time[1]) % 12 + 12 * (time[2] == 'pm') if time[2] else int(time[1])} o'clock"
+    return unicodedata.normalize("NFKC", " ".join(word.split()))

@@ -1,0 +1,110 @@
+"""What each column is for. Only the header and the user's options decide it, never a row."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..errors import RecipeError
+from ..tables import column_key
+from .files import Table
+
+# A table with `is_fraud` may well have a feature named `class`, so the first group wins over the second.
+LABEL_NAMES = (
+    ("is_fraud", "fraud", "fraudulent", "is_fraudulent", "fraud_flag", "fraud_label", "fraud_bool", "tx_fraud"),
+    ("label", "class", "target", "y"),
+)
+# People come before what they own: one customer may have several cards.
+UNIT_NAMES = (
+    "customer",
+    "cust",
+    "client",
+    "user",
+    "patient",
+    "person",
+    "cardholder",
+    "member",
+    "account",
+    "card",
+    "cc",
+)
+UNIT_ENDINGS = ("id", "number", "num", "no", "")
+ROW_IDS = ("id", "transactionid", "txid", "txnid", "transnum")
+ROW_NUMBERS = ("index", "row", "rowid", "rownumber", "unnamed0", "indexlevel0")
+BLANK = ("", "nan", "na", "n/a", "null")
+POSITIVE = ("1", "true", "t", "yes", "y", "fraud", "fraudulent", "positive")
+NEGATIVE = ("0", "-1", "false", "f", "no", "n", "legit", "legitimate", "genuine", "normal", "not fraud", "negative")
+SPLITS = {"train": "training", "training": "training", "val": "validation", "validation": "validation", "test": "test"}
+
+
+def find_columns(table: Table, option: str, names: Iterable[str]) -> list[str]:
+    for name in names:
+        if column_key(name) not in table.columns:
+            raise RecipeError(f"`{option}` names `{name}`, but {table.source} has only: {_listed(table)}.")
+    return [column_key(name) for name in names]
+
+
+def find_label(table: Table, name: str | None) -> str:
+    if name is not None:
+        return find_columns(table, "data.label", [name])[0]
+    for group in LABEL_NAMES:
+        found = [key for key in map(column_key, group) if key in table.columns]
+        if len(found) > 1:
+            raise RecipeError(f"Any of {_listed(table, found)} may be the label. Choose with `--data.label COLUMN`.")
+        if found:
+            return found[0]
+    raise RecipeError(f"{table.source} has only: {_listed(table)}. Name the label with `--data.label COLUMN`.")
+
+
+def find_people(table: Table) -> dict[str, str]:
+    """The columns that by their names identify a person, likeliest first, each with the word for that person."""
+    words = {"cust": "customer", "cc": "card"}
+    found = {name + ending: words.get(name, name) for name in UNIT_NAMES for ending in UNIT_ENDINGS}
+    del found["card"], found["account"], found["member"], found["cc"]  # as often a kind as an identity
+    return {key: word for key, word in found.items() if key in table.columns}
+
+
+def read_labels(table: Table, key: str, positive: str | None) -> np.ndarray:
+    # With no header, a first row labelled `fraud` would pass for one, and the checkpoint would keep it as names.
+    if key in POSITIVE and any(name.isdigit() for name in table.columns) and table.lines is not None:
+        raise RecipeError(f"The header of {table.source} looks like a row: {_listed(table)}. Name the columns.")
+    text = _without_decimals(table.text(key))
+    table.refuse(key, _is_in(text, BLANK), "Give every row a label, or remove the row.")
+    if positive is not None:
+        labels = _is_in(text, [positive.strip().lower()])
+        if not labels.any():
+            raise RecipeError(f"`data.positive` is {positive!r}, but no `{table.names[key]}` in {table.source} is.")
+        return labels
+    advice = "A label is 0 or 1, true or false, or yes or no. For others, name the rare one: `--data.positive VALUE`."
+    table.refuse(key, ~_is_in(text, POSITIVE + NEGATIVE), advice)
+    return _is_in(text, POSITIVE)
+
+
+def read_people(table: Table, key: str, strict: bool) -> tuple[list[str], np.ndarray]:
+    """The distinct ids, and each row's place among them. If `strict`, a row with no id is refused."""
+    text = _without_decimals(table.text(key))
+    advice = "Every row needs its owner. Fill it in, or protect single rows with `--data.unit row`."
+    table.refuse(key, strict & _is_in(text, BLANK), advice)
+    people = text.dictionary_encode()
+    return people.dictionary.to_pylist(), people.indices.to_numpy()
+
+
+def read_splits(table: Table) -> np.ndarray:
+    places = pc.index_in(table.text("split"), pa.array(list(SPLITS))).fill_null(-1).to_numpy()
+    advice = "A split is training, validation or test. If the column means something else, rename it."
+    table.refuse("split", places < 0, advice)
+    return np.array(list(SPLITS.values()))[places]
+
+
+def _without_decimals(text: pa.Array) -> pa.Array:
+    """A whole number that has passed through a column of floats."""
+    return pc.replace_substring_regex(text, r"^(-?[0-9]+)[.,]0{1,2}$", r"\1")
+
+
+def _is_in(text: pa.Array, values: Sequence[str]) -> np.ndarray:
+    return pc.is_in(text, pa.array(values)).to_numpy(zero_copy_only=False)
+
+
+def _listed(table: Table, keys: Iterable[str] | None = None) -> str:
+    return ", ".join(f"`{table.names[key]}`" for key in keys or table.names)

@@ -1,0 +1,164 @@
+"""The data module: a table of labelled payments, or synthetic ones."""
+
+import logging
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import lightning as L
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+from lightning_dp import PrivacyUnits, is_private
+
+from ..errors import RecipeError, require
+from ..tables import MissingHeaderError, column_key
+from .cells import hash_with_column, read_cells
+from .columns import LABEL_NAMES, ROW_IDS, ROW_NUMBERS, find_columns, find_label, find_people, read_labels, read_people
+from .files import Table, read_file
+from .records import Records, Schema, split_rows
+from .synthetic import synthetic_payments
+
+if TYPE_CHECKING:
+    from .model import FraudDetector
+
+log = logging.getLogger(__name__)
+
+STEPS_PER_EPOCH = 10
+MAX_BATCH = 32_768
+EVALUATION_BATCH = 4096
+
+
+class PaymentData(L.LightningDataModule):
+    """A table with a label for each row.
+
+    Args:
+        path: A CSV, gzipped CSV or Parquet file, or a folder that holds one. Without it, the payments are synthetic.
+        label: The label column. By default one with a usual name, such as `is_fraud`, `label` or `class`.
+        positive: The label of the rare class, if labels are not 0 and 1, true and false, or yes and no.
+        unit: The column of the person to protect, or `row`. By default one with a usual name, such as `customer_id`.
+        numeric: Columns in which text is an error.
+        categorical: Columns whose numbers are codes, not quantities.
+        ignore: Columns to leave out.
+        decimal: The decimal mark, a point or a comma. Needed only where the table leaves it in doubt.
+        batch_size: The expected number of units in a batch, for each process. By default a tenth of them in all.
+        test_fraction: The share of units to test on. Unused if the table has a `split` column.
+        validation_fraction: The share of the training split to hold out for tuning.
+        split_key: Any text. Another key gives another split.
+        synthetic_size: The number of synthetic customers.
+    """
+
+    def __init__(
+        self,
+        path: str | None = None,
+        label: str | None = None,
+        positive: str | int | bool | None = None,
+        unit: str | None = None,
+        numeric: list[str] | None = None,
+        categorical: list[str] | None = None,
+        ignore: list[str] | None = None,
+        decimal: str | None = None,
+        batch_size: int | None = None,
+        test_fraction: float = 0.2,
+        validation_fraction: float = 0.0,
+        split_key: str = "fraud",
+        synthetic_size: int = 8000,
+    ) -> None:
+        super().__init__()
+        require(path != "", "data.path", path, "a table or its folder")
+        require(decimal in (None, ".", ","), "data.decimal", decimal, "a point or a comma")
+        require(batch_size is None or batch_size >= 1, "data.batch_size", batch_size, "at least 1")
+        for name, fraction in (("test", test_fraction), ("validation", validation_fraction)):
+            require(0 <= fraction < 1, f"data.{name}_fraction", fraction, "at least 0 and below 1")
+        require(1 <= synthetic_size <= 1_000_000, "data.synthetic_size", synthetic_size, "from 1 to 1,000,000")
+        self.synthetic = path is None
+        self.batch_size = batch_size
+
+        table = synthetic_payments(synthetic_size) if path is None else _read_labelled(Path(path).expanduser(), label)
+        label = find_label(table, label)
+        labels = read_labels(table, label, None if positive is None else str(positive))
+        people = find_people(table)
+        owner = _choose_owner(table, people, unit)
+        self.unit = people.get(owner, table.names[owner]) if owner and unit != "row" else None
+        ignored = find_columns(table, "data.ignore", ignore or [])
+        left_out = {label, owner, "split", *people, *ROW_IDS, *ROW_NUMBERS, *ignored}
+        self.schema = _schema(table, left_out, numeric or [], categorical or [], decimal)
+        require(owner != label, "data.unit", unit, "another column than the label")
+
+        numbers, buckets, digests = self.schema.read(table)
+        # A person stays on one side even when rows are the unit, or the test would reward knowing them.
+        ids, owners = read_people(table, owner, strict=bool(self.unit)) if owner else _identify_rows(table, digests)
+        records = Records(numbers, buckets, labels, owners if self.unit else np.arange(len(labels)))
+        splits = split_rows(table, ids, owners, test_fraction, validation_fraction, split_key)
+        if "training" not in splits:
+            raise RecipeError(f"{table.source} has no row left to train on. Check `split`, or hold out less.")
+        self.records = {split: records.select(rows) for split, rows in splits.items()}
+        if labels.all() or not labels.any():
+            log.warning(f"Every row has the same `{table.names[label]}`, so there is nothing to learn.")
+        if not self.unit and unit is None:
+            log.warning("No customer column was found, so ε protects one row. Name one with `--data.unit COLUMN`.")
+
+    def train_dataloader(self) -> DataLoader:
+        assert self.trainer is not None
+        records = self.records["training"]
+        sizes = np.bincount(records.units)
+        # A private step averages each person's rows. Weighted so, it sums them, and one fraud among a hundred payments
+        # counts as much as one alone. Clipping bounds the person all the same.
+        rows = self._rows(records, sizes[records.units] if is_private(self.trainer) else None)
+        dataset: Dataset = PrivacyUnits(rows, records.units, name=self.unit) if self.unit else rows
+        shared = min(len(sizes) / STEPS_PER_EPOCH, MAX_BATCH) / self.trainer.world_size
+        return DataLoader(dataset, batch_size=self.batch_size or math.ceil(shared), shuffle=True)
+
+    def val_dataloader(self) -> list[DataLoader]:
+        return self._evaluation_loaders("validation")
+
+    def test_dataloader(self) -> list[DataLoader]:
+        return self._evaluation_loaders("test")
+
+    def _evaluation_loaders(self, split: str) -> list[DataLoader]:
+        return [DataLoader(self._rows(self.records[split]), EVALUATION_BATCH)] if split in self.records else []
+
+    def _rows(self, records: Records, weights: np.ndarray | None = None) -> TensorDataset:
+        assert self.trainer is not None
+        model = cast("FraudDetector", self.trainer.lightning_module)
+        labels = torch.from_numpy(records.labels).float()
+        return TensorDataset(
+            model.scaling.apply(records.numbers),
+            torch.from_numpy(records.buckets),
+            labels,
+            torch.ones_like(labels) if weights is None else torch.from_numpy(weights).float(),
+        )
+
+
+def _read_labelled(path: Path, label: str | None) -> Table:
+    try:
+        return read_file(path, [[label]] if label else [[name] for group in LABEL_NAMES for name in group])
+    except MissingHeaderError as error:
+        raise RecipeError(f"{error} If the label has another name, give `--data.label COLUMN`.") from error
+
+
+def _choose_owner(table: Table, people: dict[str, str], unit: str | None) -> str | None:
+    if unit is None or unit == "row":
+        return next(iter(people), None)
+    by_word = [key for key, word in people.items() if word == unit and column_key(unit) not in table.columns]
+    return (by_word or find_columns(table, "data.unit", [unit]))[0]
+
+
+def _schema(
+    table: Table, left_out: set[str | None], numeric: list[str], categorical: list[str], decimal: str | None
+) -> Schema:
+    numeric = find_columns(table, "data.numeric", numeric)
+    categorical = find_columns(table, "data.categorical", categorical)
+    for key in set(numeric) & set(categorical):
+        raise RecipeError(f"`{table.names[key]}` is in both `data.numeric` and `data.categorical`. Choose one.")
+    if not (features := sorted(table.columns.keys() - left_out)):
+        raise RecipeError(f"{table.source} has no column to learn from, besides the label and ids.")
+    return Schema(features, numeric, categorical, decimal)
+
+
+def _identify_rows(table: Table, digests: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """A row is known by what it holds, since its position depends on the rows above it."""
+    for key in table.columns.keys() & ROW_IDS:
+        digests = digests + hash_with_column(read_cells(table, key, ".").hashes, key)
+    return [str(digest) for digest in digests.tolist()], np.arange(len(digests))

@@ -1,0 +1,31 @@
+# Rare fraud in any CSV or Parquet table, at ε = 3 for each customer, or else each row.
+
+seed_everything: 0  # fixes the order of a non-private run; the privacy noise and the batches never use it
+
+data:
+  class_path: lightning_dp.recipes.fraud.PaymentData
+  init_args:
+    path: null  # a CSV, .csv.gz or Parquet file, or its folder; null trains on synthetic payments
+    label: null  # null finds a usual name: is_fraud, label, class, target, ...
+    unit: null  # the column of the person to protect, or `row`; null finds a usual name: customer_id, user_id, ...
+    batch_size: null  # a tenth of the units, at most 32768
+    test_fraction: 0.2  # unused if the table has a `split` column
+    validation_fraction: 0.0  # part of the training split to hold out for tuning
+
+model:
+  class_path: lightning_dp.recipes.fraud.FraudDetector
+  init_args:
+    learning_rate: 0.1
+    positive_weight: 5.0  # fixed beforehand, since the class counts are private
+
+trainer:
+  max_epochs: 20
+  strategy:
+    class_path: lightning_dp.DPStrategy
+    init_args:
+      max_grad_norm: 2.0  # near the gradient norm of a fraud; the median norm is that of a settled, genuine payment
+      max_physical_batch_size: 8192  # limits memory only
+  callbacks:
+    - class_path: lightning_dp.PrivacyBudget
+      init_args:
+        epsilon: 3.0

@@ -1,0 +1,89 @@
+"""The rows of a table as arrays: what the model reads, who owns each row, and which split it is in."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..splits import is_held_out
+from .cells import Cells, hash_with_column, read_cells, warn_if_mixed
+from .columns import read_splits
+from .files import Table
+
+log = logging.getLogger(__name__)
+
+BUCKETS = 2**15
+NO_CATEGORY = 0
+# A whole number below this may be a code, such as a merchant category or a postcode, so it is a category as well.
+LARGEST_CODE = 100_000
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The feature columns, by `column_key`, and what the user declared about them. It holds nothing from any row."""
+
+    features: list[str]
+    numeric: list[str]
+    categorical: list[str]
+    decimal: str | None
+
+    def read(self, table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each cell's number or NaN, each cell's bucket or `NO_CATEGORY`, and a hash of each row."""
+        shape = len(table.columns[self.features[0]]), len(self.features)
+        numbers, buckets, digests = np.full(shape, np.nan), np.empty(shape, np.int32), np.zeros(shape[0], np.uint64)
+        for place, key in enumerate(self.features):
+            cells = read_cells(table, key, self.decimal or ("." if key in self.categorical else None))
+            hashes = hash_with_column(cells.hashes, key)
+            digests += hashes
+            buckets[:, place] = 1 + hashes % np.uint64(BUCKETS - 1)
+            if key not in self.categorical:
+                numbers[:, place] = cells.numbers
+                buckets[self._is_quantity(table, key, cells), place] = NO_CATEGORY
+        return numbers, buckets, digests
+
+    def _is_quantity(self, table: Table, key: str, cells: Cells) -> np.ndarray:
+        if key in self.numeric:
+            table.refuse(key, cells.is_text, "The column was declared in `data.numeric`. Write a number, or nothing.")
+            return np.isfinite(cells.numbers)
+        warn_if_mixed(table, key, cells)
+        return (cells.numbers % 1 > 0) | (np.abs(cells.numbers) >= LARGEST_CODE)
+
+
+@dataclass(frozen=True)
+class Records:
+    numbers: np.ndarray
+    buckets: np.ndarray
+    labels: np.ndarray
+    units: np.ndarray
+
+    def select(self, rows: np.ndarray) -> "Records":
+        """Those rows, with their units numbered from zero."""
+        units = np.unique(self.units[rows], return_inverse=True)[1]
+        return Records(self.numbers[rows], self.buckets[rows], self.labels[rows], units)
+
+    def one_row_for_each_unit(self) -> np.ndarray:
+        """The numbers of each unit's middle row. A first payment would be less typical."""
+        sizes = np.bincount(self.units)
+        return self.numbers[np.argsort(self.units, kind="stable")[sizes.cumsum() - 1 - sizes // 2]]
+
+
+def split_rows(
+    table: Table, ids: list[str], owners: np.ndarray, test_fraction: float, validation_fraction: float, key: str
+) -> dict[str, np.ndarray]:
+    """A mask for each split that has rows. It follows the `split` column, or else a hash of the row's owner."""
+
+    def held_out(fraction: float, key: str) -> np.ndarray:
+        return np.array([fraction > 0 and is_held_out(name, fraction, key) for name in ids])[owners]
+
+    if "split" in table.columns:
+        splits = read_splits(table)
+        test, validation = splits == "test", splits == "validation"
+    else:
+        test, validation = held_out(test_fraction, key), np.zeros(len(owners), bool)
+    validation |= ~test & held_out(validation_fraction, f"{key}/validation")
+    masks = {"training": ~test & ~validation, "validation": validation, "test": test}
+    if np.intersect1d(owners[masks["training"]], owners[test]).size:
+        log.warning("The `split` column puts a person in both training and test, so the test figures are optimistic.")
+    if not test.any():
+        log.warning("No row falls in the test split, so there will be no test figures.")
+    return {split: rows for split, rows in masks.items() if rows.any()}
