@@ -8,11 +8,12 @@ if TYPE_CHECKING:
     from lightning_dp.callbacks import AdaptiveClipping, NoiseDecay, PerSampleGradients, PrivacyBudget
     from lightning_dp.errors import PrivacyError
     from lightning_dp.gradients import fix_model, register_rule
-    from lightning_dp.strategy import DPStrategy, PrivacyUnits, is_private, private_mean
+    from lightning_dp.strategy import DistributedDPStrategy, DPStrategy, PrivacyUnits, is_private, private_mean
 
 __all__ = [
     "AdaptiveClipping",
     "DPStrategy",
+    "DistributedDPStrategy",
     "NoiseDecay",
     "PerSampleGradients",
     "PrivacyBudget",

@@ -267,5 +267,5 @@ class Ledger:
         return tuple(sorted(mean.sigma for mean in self.means))
 
     @property
-    def _mechanism(self) -> tuple[float, Schedule] | None:
-        return None if self.plan is None else (self.plan.sample_rate, self.plan.schedule)
+    def _mechanism(self) -> object:
+        return self.plan and self.plan.mechanism

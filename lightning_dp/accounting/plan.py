@@ -51,6 +51,11 @@ class Plan:
         return self.last_step != self.wanted_step
 
     @property
+    def mechanism(self) -> tuple[int, str, float, Schedule]:
+        """What must stay the same for steps to be accounted jointly."""
+        return self.units, self.unit, self.sample_rate, self.schedule
+
+    @property
     def run(self) -> Run:
         return Run(self.accountant, self.delta, self.means, self.schedule, self.sample_rate, self.horizon)
 

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from lightning_dp.accounting import Ledger
+from lightning_dp.accounting.journal import Journal
 from lightning_dp.gradients import ClippedSum
 from lightning_dp.mechanism.randomness import SecretRandom
 
@@ -27,7 +29,17 @@ class QuantileTracking:
         )
 
 
-def release_step(total: ClippedSum, ledger: Ledger, count_share: float, random: SecretRandom) -> Tensor | None:
+class Processes(Protocol):
+    @property
+    def world_size(self) -> int: ...
+
+    def add_up(self, values: Tensor) -> None:
+        """Replace each process's values by their sum over all processes."""
+
+
+def release_step(
+    total: ClippedSum, ledger: Ledger, journal: Journal, count_share: float, random: SecretRandom, processes: Processes
+) -> Tensor | None:
     """Book one step, and turn `total` into (Σ clipped + noise) / B in place. Refuses if the budget is spent.
 
     With a `count_share` r > 0, also returns the noised fraction of examples that were not clipped. One example moves
@@ -35,12 +47,15 @@ def release_step(total: ClippedSum, ledger: Ledger, count_share: float, random: 
     sensitivity to C/√(1 − r), so noise of σ times that is one Gaussian release with multiplier σ.
     """
     sigma = ledger.book_step()
+    journal.write()
     assert ledger.plan is not None
     joint_sensitivity = total.sensitivity / math.sqrt(1 - count_share)
     count_scale = joint_sensitivity * (2 * math.sqrt(count_share))
     total.centred_count *= count_scale
-    # Divide by the expected size: the realised size is private.
-    random.add_normal(total.flat, sigma * joint_sensitivity, then_scale=1 / ledger.plan.batch_size)
+    # Variances add up over processes. Divide by the expected size: the realised size is private.
+    own_noise = sigma * joint_sensitivity / math.sqrt(processes.world_size)
+    random.add_normal(total.flat, own_noise, then_scale=1 / ledger.plan.batch_size)
+    processes.add_up(total.flat)
     return 0.5 + total.centred_count / count_scale if count_share else None
 
 

@@ -2,24 +2,28 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from lightning_dp.accounting import PrivacyReport
+from lightning_dp.accounting.journal import Journal, replacing
 from lightning_dp.callbacks import PerSampleGradients
 from lightning_dp.callbacks.base import Private
 from lightning_dp.errors import PrivacyError
-from lightning_dp.strategy import lightning_internals
+from lightning_dp.strategy import lightning_internals, recovery
 from lightning_dp.strategy.fit import PrivateFit
 from lightning_dp.strategy.loader import PoissonLoader, Ticket
+from lightning_dp.strategy.planning import plan_fit
 from lightning_dp.strategy.progress import PrivacyProgress
-from lightning_dp.strategy.refusals import refuse_trainer_settings
+from lightning_dp.strategy.refusals import refuse_model_settings, refuse_trainer_settings
 from lightning_dp.strategy.settings import Record, Settings
 from lightning_dp.strategy.stand_in import StandIn
 
@@ -35,6 +39,8 @@ def is_private(trainer: Trainer) -> bool:
 
 
 class PrivateStrategy(Private, Strategy):
+    world_size: int
+
     def __init__(self, settings: Settings, **lightning_options: Any) -> None:
         super().__init__(**lightning_options)
         self.settings = settings
@@ -46,6 +52,7 @@ class PrivateStrategy(Private, Strategy):
         self._loader: PoissonLoader | None = None
         self._stand_in: StandIn | None = None
         self._has_ticket = False
+        self._loaded_from: list[Path] = []
 
     def report(self) -> PrivacyReport:
         """What has been spent so far, and what that guarantees."""
@@ -64,6 +71,7 @@ class PrivateStrategy(Private, Strategy):
         return self._fit
 
     def setup_environment(self) -> None:
+        super().setup_environment()  # first, or other processes would wait for one that refuses to join them
         trainer = self._trainer
         self.mean_calls[True] = 0
         if trainer.state.fn == TrainerFn.FITTING:
@@ -73,12 +81,12 @@ class PrivateStrategy(Private, Strategy):
             missing = [] if PerSampleGradients.of(trainer) else [PerSampleGradients()]
             # First, so that other callbacks see this epoch's ε.
             callbacks[:] = [PrivacyProgress(self._current_fit), *missing, *others]
-        super().setup_environment()
 
     def process_dataloader(self, dataloader: object) -> object:
         if not lightning_internals.is_processing_train_loader():
             return dataloader
-        self._use(PoissonLoader(dataloader, self._trainer.lightning_module, self._trainer.accumulate_grad_batches))
+        original = lightning_internals.train_loader_before_sampler_injection()
+        self._use(PoissonLoader(original, self._trainer.lightning_module, self.record))
         return self._loader
 
     def _use(self, loader: PoissonLoader | None) -> None:
@@ -90,9 +98,39 @@ class PrivateStrategy(Private, Strategy):
         trainer = self._trainer
         if trainer.train_dataloader is not self._loader or self._loader is None:
             raise PrivacyError(_ONE_LOADER)
-        self._fit = PrivateFit(trainer, self.settings, self.record, self._loader, super().training_step)
+        refuse_model_settings(trainer)
+        journal = self._plan(self._loader)
+        self._fit = PrivateFit(trainer, self.settings, self.record, journal, self, super().training_step)
         if self._fit.is_over and self._fit.plan.halts_early:
             self._fit.halt()
+
+    def _plan(self, loader: PoissonLoader) -> Journal:
+        """The first process keeps the journals, and every process goes by its ledger."""
+        trainer, record = self._trainer, self.record
+        record.note_folders(recovery.checkpoint_folders(trainer))
+        folders = self.journal_folders() if self.is_global_zero else []
+        recovery.catch_up(record.ledger, folders)
+        record.ledger = self.broadcast(record.ledger)
+        is_new = not record.ledger.steps
+        plan_fit(record.ledger, trainer, self.settings, loader)
+        if is_new and recovery.adopt_killed_start(record.ledger, folders):
+            plan_fit(record.ledger, trainer, self.settings, loader)
+        record.ledger, record.process_batch_size = self.broadcast(record.ledger), loader.process_batch_size
+        journal = Journal(record.ledger, "fresh" if is_new else "saved")
+        for folder in folders:
+            recovery.keep_journal_in(journal, folder)
+        return journal
+
+    def journal_folders(self) -> list[Path]:
+        """Those of this fit's checkpoints, and any earlier ones that are still there."""
+        wanted = recovery.checkpoint_folders(self._trainer)
+        return [folder for folder in map(Path, self.record.journal_folders) if folder in wanted or folder.is_dir()]
+
+    def add_up(self, values: Tensor) -> None:
+        """Over all processes."""
+
+    def refuse_lone_release(self, trainer: Trainer) -> None:
+        """Refuse a release at a point where processes cannot share it."""
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if not isinstance(batch, Ticket):
@@ -134,10 +172,25 @@ class PrivateStrategy(Private, Strategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """Here and not in a callback, since weights-only checkpoints leave callback state out."""
-        if self._fit is not None:
-            self._fit.update_record()
+        path, fit = recovery.local_path(filepath), self._fit
+        self.record.note_folders([path.parent] if path else [])
+        if fit is not None:
+            fit.update_record()
+            if path and self.is_global_zero:
+                recovery.keep_journal_in(fit.journal, path.parent)
         self.record.save_into(checkpoint)
-        super().save_checkpoint(checkpoint, filepath, storage_options)
+        if path and self.is_global_zero and type(self.checkpoint_io) is TorchCheckpointIO:
+            with replacing(path) as partial:  # Lightning's own move is a copy between file systems
+                super().save_checkpoint(checkpoint, partial, storage_options)
+        else:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+        if fit is not None:
+            fit.journal.write("saved")
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        path = recovery.local_path(checkpoint_path)
+        self._loaded_from = [path.parent] if path else []
+        return super().load_checkpoint(checkpoint_path, weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self.restore_record(checkpoint)
@@ -153,3 +206,4 @@ class PrivateStrategy(Private, Strategy):
             self._earlier_records[self.record.ledger.run_id] = self.record
             self.record = self._earlier_records.pop(stored.ledger.run_id, Record())
         self.record.absorb(stored)
+        self.record.note_folders(self._loaded_from)

@@ -1,4 +1,4 @@
-"""One call of `Trainer.fit`: its plan, and the private step."""
+"""One call of `Trainer.fit`: the private step, under a plan that is already made."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -9,7 +9,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 
-from lightning_dp.callbacks import AdaptiveClipping, NoiseDecay, PerSampleGradients, PrivacyBudget
+from lightning_dp.accounting.journal import Journal
+from lightning_dp.callbacks import AdaptiveClipping, PerSampleGradients
 from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients import ClippedSum
 from lightning_dp.gradients.batch_norm import naming_batch_norm
@@ -17,10 +18,11 @@ from lightning_dp.gradients.engine import Group
 from lightning_dp.gradients.seeding import seeded
 from lightning_dp.gradients.withheld import placeholder
 from lightning_dp.mechanism import release_step
+from lightning_dp.mechanism.release import Processes
 from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.loader import PoissonLoader
 from lightning_dp.strategy.raw_metrics import run_with_logs
-from lightning_dp.strategy.refusals import refuse_model_settings, refuse_parameters
+from lightning_dp.strategy.refusals import refuse_parameters
 from lightning_dp.strategy.rehearsal import rehearse
 from lightning_dp.strategy.settings import Record, Settings
 from lightning_dp.strategy.stand_in import StandIn
@@ -35,28 +37,19 @@ class PrivateFit:
         trainer: Trainer,
         settings: Settings,
         record: Record,
-        loader: PoissonLoader,
+        journal: Journal,
+        processes: Processes,
         training_step: Callable[..., Any],
     ) -> None:
-        refuse_model_settings(trainer)
         self._trainer, self._module = trainer, trainer.lightning_module
-        self._settings, self._record, self.ledger = settings, record, record.ledger
-        budget, decay = PrivacyBudget.of(trainer), NoiseDecay.of(trainer)
-        self.plan = self.ledger.plan_training(
-            units=loader.population.size,
-            unit=loader.population.unit,
-            batch_size=loader.logical_batch_size,
-            steps_per_epoch=lightning_internals.steps_per_epoch(trainer),
-            steps=lightning_internals.steps_left(trainer),
-            noise_multiplier=settings.noise_multiplier,
-            decay=decay.decay if decay else None,
-            budget=budget.budget if budget else None,
-            accountant=settings.accountant,
-        )
+        self._settings, self._record, self._processes = settings, record, processes
+        self.ledger, self.journal = record.ledger, journal
+        assert self.ledger.plan is not None
+        self.plan = self.ledger.plan
         rank_zero_info(self.plan.describe())
-        self.ledger.caveats |= {"raw_metrics"} if settings.log_raw_metrics else set()
-        self.ledger.caveats |= {"unsafe_seed"} if settings.unsafe_seed is not None else set()
-        self._noise, self._sampling = (settings.random(use, self.ledger.steps) for use in ("noise", "sampling"))
+        self._noise, self._sampling = (
+            settings.random(use, self.ledger.steps, trainer.global_rank) for use in ("noise", "sampling")
+        )
 
         self._tracking = clipping.tracking if (clipping := AdaptiveClipping.of(trainer)) else None
         first_clip_norm = (self._tracking and record.clip_norm) or float(settings.max_grad_norm)
@@ -95,7 +88,7 @@ class PrivateFit:
         self._step.arguments = arguments
         settings, total = self._settings, self._empty_total()
         physical_size = settings.max_physical_batch_size or (
-            loader.rows_in_a_batch if loader.accumulation > 1 else None
+            loader.rows_in_a_batch if loader.exceeds_own_batches else None
         )
         plain_batches = []
 
@@ -129,7 +122,7 @@ class PrivateFit:
         assert self._holds_raw_sum
         self._holds_raw_sum = False
         share = self._tracking.budget_share if self._tracking else 0.0
-        unclipped = release_step(self._total, self.ledger, share, self._noise)
+        unclipped = release_step(self._total, self.ledger, self.journal, share, self._noise, self._processes)
         for parameter, gradient in self._total.totals.items():
             parameter.grad = gradient.detach().to(parameter.dtype)
         if self._tracking and unclipped is not None:
@@ -142,6 +135,7 @@ class PrivateFit:
 
     def close(self) -> None:
         self._cleanup.close()
+        self.journal.close()
         self.update_record()
         self._total = None
 
@@ -159,7 +153,7 @@ class PrivateFit:
         return self._total
 
     def _refuse_if_unplanned(self, loader: PoissonLoader) -> None:
-        planned = (self.plan.units, self.plan.batch_size)
+        planned = (self.plan.units, self._record.process_batch_size)
         now = (loader.population.size, loader.population.batch_size * self._trainer.accumulate_grad_batches)
         if now != planned or loader.population.unit != self.plan.unit:
             raise PrivacyError(

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -29,6 +30,15 @@ def is_processing_train_loader() -> bool:
     return _callers_argument("_process_dataloader", "stage") == RunningStage.TRAINING
 
 
+def train_loader_before_sampler_injection() -> Any:
+    """Under DDP, Lightning has by now swapped in a sampler that pads the shards and hides the user's."""
+    return _callers_argument("setup_data", "dl")
+
+
+def wrap_launch(strategy: Any, wrapper: Callable[..., Any]) -> None:
+    strategy._launcher.launch = partial(wrapper, strategy._launcher.launch)
+
+
 def devices_were_chosen() -> bool:
     return _callers_argument("__init__", "devices") != "auto"
 
@@ -46,6 +56,11 @@ def loads_weights_only() -> bool | None:
 
 def is_running(trainer: Trainer) -> bool:
     return _callers_argument("_run", "self") is trainer
+
+
+def is_running_everywhere(trainer: Trainer) -> bool:
+    """`prepare_data` runs in one process of each node only."""
+    return is_running(trainer) and _callers_argument("prepare_data", "self") is None
 
 
 def batch_hook(trainer: Trainer, name: str) -> Callable[..., Any] | None:

@@ -22,6 +22,7 @@ from lightning_dp.mechanism import SecretRandom, poisson_sample
 from lightning_dp.strategy.lightning_internals import spare_from_batch_hook
 from lightning_dp.strategy.population import Population
 from lightning_dp.strategy.rows import Rows
+from lightning_dp.strategy.settings import Record
 
 _WORKER_OPTIONS = (
     "num_workers",
@@ -116,12 +117,17 @@ def _unchanged(batch: PhysicalBatch) -> PhysicalBatch:
 
 
 class PoissonLoader:
-    def __init__(self, original: Any, module: LightningModule, accumulation: int) -> None:
+    def __init__(self, original: Any, module: LightningModule, record: Record) -> None:
+        trainer, ledger = module.trainer, record.ledger
         self.population = Population.of(original)
-        self.accumulation = accumulation
-        self.logical_batch_size = self.population.batch_size * accumulation
+        self.accumulation = trainer.accumulate_grad_batches
+        self.process_batch_size = self.population.batch_size * self.accumulation
+        self.logical_batch_size = self.process_batch_size * trainer.world_size
+        if ledger.plan and ledger.steps and record.process_batch_size == self.process_batch_size:
+            # On another number of processes, the sample rate stays and each one's share changes.
+            self.logical_batch_size = ledger.plan.batch_size
         self._original, self._module = original, module
-        self._shard = range(self.population.size)
+        self._shard = range(trainer.global_rank, self.population.size, trainer.world_size)
         self._stream: Iterator[PhysicalBatch] | None = None
 
     @property
@@ -131,6 +137,11 @@ class PoissonLoader:
         if population.starts is None:
             return population.batch_size
         return population.batch_size * math.ceil(population.starts[-1] / population.size)
+
+    @property
+    def exceeds_own_batches(self) -> bool:
+        """Whether this process's share of a step is more than one batch of the user's loader."""
+        return self.logical_batch_size > self.population.batch_size * self._shard.step
 
     def __getattr__(self, name: str) -> Any:
         """User code reads `trainer.train_dataloader.dataset` and the like."""

@@ -41,6 +41,7 @@ def private_mean(trainer: Trainer, values: Any, bound: float, budget_share: floa
     if call not in record.means:
         if strategy.is_training:
             raise PrivacyError("`private_mean` was called after σ was fixed. Call it in `setup` or `on_fit_start`.")
+        strategy.refuse_lone_release(trainer)
         budget = callback.budget if (callback := PrivacyBudget.of(trainer)) else None
         terms: dict[str, Any] = {"units": len(values), "budget": budget, "accountant": settings.accountant}
         sigma = record.ledger.mean_noise_multiplier(
@@ -49,7 +50,8 @@ def private_mean(trainer: Trainer, values: Any, bound: float, budget_share: floa
         record.ledger.book_mean(sigma, **terms)
         record.ledger.caveats |= {"unsafe_seed"} if settings.unsafe_seed is not None else set()
         mean = release_mean(values, bound, sigma, settings.random("mean", len(record.ledger.means)))
-        record.means[call] = mean.flatten().tolist()
+        # The first process's draw is the release. The others' are never seen.
+        record.means[call], record.ledger = strategy.broadcast((mean.flatten().tolist(), record.ledger))
     dtype = values.dtype if values.is_floating_point() else torch.get_default_dtype()
     return torch.tensor(record.means[call], dtype=dtype, device=values.device).view(values.shape[1:])
 

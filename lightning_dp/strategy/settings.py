@@ -1,6 +1,6 @@
 """The strategy's arguments, checked, and what a run remembers between fits and in its checkpoints."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,15 +13,15 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Settings:
-    # These bear on privacy.
+    """`max_physical_batch_size` and `compile` bear on speed and memory only; the others bear on privacy."""
+
     noise_multiplier: float | None
     max_grad_norm: float
+    max_physical_batch_size: int | None
     accountant: str
+    compile: bool
     log_raw_metrics: bool
     unsafe_seed: int | None
-    # These bear on speed and memory only.
-    max_physical_batch_size: int | None
-    compile: bool
 
     def __post_init__(self) -> None:
         if self.noise_multiplier is not None:
@@ -49,6 +49,10 @@ class Record:
     clip_norm: float | None = None
     #: The values of private means, by the call that drew them.
     means: dict[str, list[float]] = field(default_factory=dict)
+    #: The loader's batch size times the accumulation, which a resume on another number of processes may keep.
+    process_batch_size: int | None = None
+    #: Where the run's journals are.
+    journal_folders: list[str] = field(default_factory=list)
 
     def save_into(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[CHECKPOINT_KEY] = {
@@ -56,6 +60,8 @@ class Record:
             "ledger": self.ledger.to_dict(),
             "clip_norm": self.clip_norm,
             "means": dict(self.means),
+            "process_batch_size": self.process_batch_size,
+            "journal_folders": list(self.journal_folders),
         }
 
     @classmethod
@@ -69,7 +75,8 @@ class Record:
                     f"The checkpoint's privacy record has format {state['version']!r}, and this lightning-dp reads "
                     f"format {FORMAT_VERSION}. Upgrade lightning-dp."
                 )
-            return cls(Ledger.from_dict(state["ledger"]), state["clip_norm"], dict(state["means"]))
+            ledger, folders = Ledger.from_dict(state["ledger"]), list(map(str, state["journal_folders"]))
+            return cls(ledger, state["clip_norm"], dict(state["means"]), state["process_batch_size"], folders)
         except (KeyError, TypeError) as error:
             raise PrivacyError(
                 "The checkpoint's privacy record is damaged, so what the run has spent is unknown. "
@@ -81,3 +88,8 @@ class Record:
         self.ledger.absorb(other.ledger)
         self.clip_norm = other.clip_norm
         self.means = other.means | self.means
+        self.process_batch_size = other.process_batch_size
+        self.note_folders(other.journal_folders)
+
+    def note_folders(self, folders: Iterable[object]) -> None:
+        self.journal_folders = list(dict.fromkeys([*self.journal_folders, *map(str, folders)]))

@@ -43,11 +43,11 @@ class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
             Settings(
                 noise_multiplier,
                 max_grad_norm,
+                max_physical_batch_size,
                 accountant,
+                compile,
                 log_raw_metrics,
                 unsafe_seed,
-                max_physical_batch_size,
-                compile,
             )
         )
 
@@ -78,4 +78,7 @@ class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
 
 
 def _one_device(given: str) -> str:
-    return f"`DPStrategy` runs on one device, and the Trainer has {given}. Write `Trainer(devices=1, num_nodes=1)`."
+    return (
+        f"`DPStrategy` runs on one device, and the Trainer has {given}. Write `strategy=DistributedDPStrategy()`, "
+        "or `Trainer(devices=1, num_nodes=1)`."
+    )

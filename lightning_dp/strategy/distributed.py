@@ -1,0 +1,134 @@
+import json
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, distributed
+
+from lightning_dp.accounting.journal import idle_journals, read_journal, replacing
+from lightning_dp.errors import PrivacyError, require_choice, suggests_arguments
+from lightning_dp.strategy import lightning_internals
+from lightning_dp.strategy.agreement import refuse_disagreement
+from lightning_dp.strategy.base import PrivateStrategy
+from lightning_dp.strategy.settings import Record, Settings
+
+_RECORD_FILE = "record.json"
+
+
+class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
+    """`DPStrategy` on several processes, started by Lightning's DDP launchers, torchrun or SLURM.
+
+    Every process must build the same whole dataset. Each samples its own share of the units, and one all-reduce in
+    each step adds up the clipped sums and the noise. The expected batch size is multiplied by the number of processes.
+
+    Args:
+        noise_multiplier: As for `DPStrategy`, like the next six.
+        max_grad_norm: The clip norm.
+        max_physical_batch_size: The most rows in one process's memory at once.
+        accountant: How ε is bounded.
+        compile: Trade a slower start for faster steps.
+        log_raw_metrics: Let through what `training_step` logs and returns. ε does not cover it.
+        unsafe_seed: Make batches and noise repeatable, for debugging.
+        start_method: As for `DDPStrategy`, like the next two.
+        process_group_backend: By default NCCL on CUDA, and otherwise gloo.
+        timeout: How long a process waits for the others.
+    """
+
+    strategy_name = "distributed_dp"
+
+    @suggests_arguments
+    def __init__(
+        self,
+        noise_multiplier: float | None = None,
+        max_grad_norm: float = 1.0,
+        max_physical_batch_size: int | None = None,
+        accountant: Literal["pld", "rdp", "prv"] = "pld",
+        compile: bool = False,
+        log_raw_metrics: bool = False,
+        unsafe_seed: int | None = None,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = None,
+    ) -> None:
+        require_choice("start_method", start_method, ("popen", "spawn", "fork", "forkserver"))
+        if not isinstance(timeout, timedelta | None):
+            raise PrivacyError(f"`timeout` must be a `datetime.timedelta`, but is {timeout!r}.")
+        super().__init__(
+            Settings(
+                noise_multiplier,
+                max_grad_norm,
+                max_physical_batch_size,
+                accountant,
+                compile,
+                log_raw_metrics,
+                unsafe_seed,
+            ),
+            start_method=start_method,
+            process_group_backend=process_group_backend,
+            timeout=timeout or default_pg_timeout,
+        )
+        self._return_folder: Path | None = None
+
+    def configure_ddp(self) -> None:
+        """No `DistributedDataParallel`, whose hooks would average raw gradients. Only its first broadcast is needed."""
+        for tensor in (*self._trainer.lightning_module.parameters(), *self._trainer.lightning_module.buffers()):
+            if not torch.nn.parameter.is_lazy(tensor):
+                values = tensor.detach().contiguous()
+                distributed.broadcast(values, src=0)
+                tensor.detach().copy_(values)
+
+    def add_up(self, values: Tensor) -> None:
+        distributed.all_reduce(values)
+
+    def refuse_lone_release(self, trainer: Trainer) -> None:
+        in_parent = self._start_method != "popen" and not distributed.is_initialized()
+        if not in_parent and not lightning_internals.is_running_everywhere(trainer):
+            raise PrivacyError(
+                "Here each process would draw a `private_mean` of its own. Call it in `setup` or `on_fit_start`."
+            )
+
+    def on_train_start(self) -> None:
+        if self._loader is not None:
+            refuse_disagreement(self._trainer, self.settings, self._loader)
+        super().on_train_start()
+
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        # Closing gloo's connections ends the others' wait, even if this process lives on. NCCL's could block.
+        if distributed.is_initialized() and distributed.get_backend() == "gloo":
+            distributed.destroy_process_group()
+
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        if self._start_method != "popen":
+            lightning_internals.wrap_launch(self, self._launch_and_collect)
+
+    def _launch_and_collect(self, launch: Any, *args: Any, **kwargs: Any) -> Any:
+        """A spawned process's state does not come back by itself. Its journal does, even if it is killed."""
+        with tempfile.TemporaryDirectory() as name:
+            folder = self._return_folder = Path(name).resolve()
+            try:
+                return launch(*args, **kwargs)
+            finally:
+                self._return_folder = None
+                if (folder / _RECORD_FILE).exists():
+                    self.record = Record.load_from(json.loads((folder / _RECORD_FILE).read_text())) or self.record
+                else:
+                    for path in idle_journals(folder):
+                        self.record.ledger = read_journal(path).ledger
+
+    def journal_folders(self) -> list[Path]:
+        return [*super().journal_folders(), *filter(None, [self._return_folder])]
+
+    def teardown(self) -> None:
+        super().teardown()
+        if self._return_folder and self.local_rank == 0:
+            state: dict[str, Any] = {}
+            self.record.save_into(state)
+            with replacing(self._return_folder / _RECORD_FILE) as partial:
+                partial.write_text(json.dumps(state))
