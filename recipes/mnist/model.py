@@ -1,0 +1,124 @@
+"""The classifier: fixed scattering features, centred and of fixed length, and a linear head."""
+
+import math
+from pathlib import Path
+
+import lightning as L
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import nn
+
+from lightning_dp import is_private, private_mean
+
+from ..errors import require
+from .archives import read_unlabelled
+from .framing import deskew, frame
+from .metrics import DigitMetrics
+from .pictures import list_pictures, read_picture
+from .scattering import CELLS, CHANNELS, Scattering
+
+FEATURES = CHANNELS * CELLS**2
+CHANNEL_GROUPS = 9
+CACHED_IMAGES = 16  # few enough for their wavelet responses to stay in the processor's cache
+# Against the bias's input of 1, so that the bias takes a small part of each example's clipped gradient.
+CENTRED_NORM = 4.0
+# With fewer images, a private mean is mostly noise, and even an exact one gains little.
+MIN_IMAGES_TO_CENTRE = 5000
+
+Batch = tuple[torch.Tensor, torch.Tensor]
+
+
+class DigitClassifier(L.LightningModule):
+    """Gives the logits of each class for features from `embed`. Only the head is trained.
+
+    Args:
+        classes: The number of classes. It is a setting, because reading it from the labels would reveal a rare one.
+        deskew: Centre each image and take out its slant. Turn it off where position or slant tells classes apart.
+        learning_rate: For Adam. It falls linearly to zero.
+        centre_budget_share: The share of the privacy budget that pays for the mean feature vector.
+    """
+
+    centre: torch.Tensor
+
+    def __init__(
+        self, classes: int = 10, deskew: bool = True, learning_rate: float = 0.05, centre_budget_share: float = 0.02
+    ) -> None:
+        super().__init__()
+        require(2 <= classes <= 1000, "model.classes", classes, "from 2 to 1,000")
+        require(0 < learning_rate < math.inf, "model.learning_rate", learning_rate, "above 0")
+        require(0 < centre_budget_share < 1, "model.centre_budget_share", centre_budget_share, "above 0 and below 1")
+        self.save_hyperparameters()
+        self.classes = classes
+        self.scattering = Scattering()
+        self.register_buffer("centre", torch.zeros(FEATURES))
+        self.head = nn.Linear(FEATURES, classes)
+        for parameter in self.head.parameters():
+            nn.init.zeros_(parameter)
+        self.metrics = DigitMetrics(classes)
+
+    def embed(self, images: np.ndarray) -> torch.Tensor:
+        """A unit vector for each image of (n, height, width, channels), from that image alone, in half precision."""
+        features = torch.empty(len(images), FEATURES, dtype=torch.float16)
+        for start in range(0, len(images), CACHED_IMAGES):
+            chunk = slice(start, start + CACHED_IMAGES)
+            framed = frame(torch.from_numpy(images[chunk].mean(axis=3, dtype=np.float32)).to(self.centre))
+            maps = self.scattering(deskew(framed) if self.hparams["deskew"] else framed)
+            # Second-order channels are far weaker than the others, and the noise is the same for all.
+            features[chunk] = F.normalize(F.group_norm(maps, CHANNEL_GROUPS, eps=1e-10).flatten(1))
+        return features
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        # Uncentred, what all digits share would use up each example's clipped gradient.
+        return self.head(CENTRED_NORM * F.normalize(features.to(self.centre) - self.centre))
+
+    def setup(self, stage: str) -> None:
+        if stage != "fit":
+            return
+        features = self.trainer.datamodule.training_features  # type: ignore[attr-defined]
+        if len(features) < MIN_IMAGES_TO_CENTRE:
+            return
+        if is_private(self.trainer):
+            self.centre.copy_(private_mean(self.trainer, features, 1.0, self.hparams["centre_budget_share"]))
+        else:
+            self.centre.copy_(features.mean(dim=0))
+
+    def training_step(self, batch: Batch) -> torch.Tensor:
+        features, labels = batch
+        return F.cross_entropy(self(features), labels)
+
+    def validation_step(self, batch: Batch) -> None:
+        features, labels = batch
+        self.metrics.update(self(features), labels)
+
+    def test_step(self, batch: Batch) -> None:
+        self.validation_step(batch)
+
+    def on_validation_epoch_end(self) -> None:
+        self.log_dict(self.metrics.finish("val"))
+
+    def on_test_epoch_end(self) -> None:
+        self.log_dict(self.metrics.finish("test"))
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        adam = torch.optim.Adam(self.head.parameters(), self.hparams["learning_rate"])
+        steps = max(1, self.trainer.estimated_stepping_batches)
+        decay = torch.optim.lr_scheduler.LambdaLR(adam, lambda step: max(0.0, 1 - step / steps))
+        return {"optimizer": adam, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
+
+    def predict_file(self, path: Path) -> pd.DataFrame:
+        """The likeliest class, and each one's probability, for an .npz, an image or a folder of images."""
+        if path.suffix.lower() == ".npz" and not path.is_dir():
+            array, images = read_unlabelled(path)
+            names = [f"{array}[{index}]" for index in range(len(images))]
+            batches = iter(np.array_split(images, math.ceil(len(images) / CACHED_IMAGES)))
+        else:
+            folder, files = (path, list_pictures(path)) if path.is_dir() else (path.parent, [Path(path.name)])
+            names = [file.as_posix() for file in files]
+            batches = (read_picture(folder / file)[None] for file in files)
+        with torch.no_grad():
+            probabilities = torch.cat([self(self.embed(batch)).softmax(dim=1) for batch in batches]).cpu().numpy()
+        columns = {f"probability_{label}": column for label, column in enumerate(probabilities.T)}
+        return pd.DataFrame({"image": names, "prediction": probabilities.argmax(axis=1), **columns})
