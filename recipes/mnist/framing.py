@@ -26,7 +26,7 @@ def frame(images: torch.Tensor) -> torch.Tensor:
 
 def deskew(images: torch.Tensor) -> torch.Tensor:
     """Move the centre of each framed image's ink to the middle, and shear it upright."""
-    mass = F.normalize(images.clamp(min=0), p=1, dim=(1, 2))
+    mass = F.normalize(images.clamp(min=0).flatten(1), p=1).view(images.shape)
 
     def average(values: torch.Tensor) -> torch.Tensor:
         return (mass * values).sum(dim=(1, 2), keepdim=True)

@@ -34,8 +34,8 @@ def synthetic_digits(count: int, seed: str) -> Digits:
 def _draw(digit: int, rng: random.Random) -> np.ndarray:
     width, height, slant = rng.uniform(4, 7), rng.uniform(4, 5), rng.uniform(-1.5, 1.5)
     points = []
-    for column, row in STROKES[digit].split():
-        x, y = rng.gauss(int(column) - 2, 0.5), rng.gauss(int(row) - 4, 0.5)
+    for point in STROKES[digit].split():
+        x, y = rng.gauss(int(point[0]) - 2, 0.5), rng.gauss(int(point[1]) - 4, 0.5)
         points.append((CANVAS / 2 + width * x + slant * y, CANVAS / 2 + height * y))
     image = Image.new("L", (CANVAS, CANVAS))
     ImageDraw.Draw(image).line(points, fill=255, width=rng.randint(3, 6), joint="curve")
