@@ -47,6 +47,11 @@ class ClippedSum:
         self._own_users = storage_users(self.flat)
 
     @property
+    def can_look(self) -> bool:
+        """Whether Python can read a value without waiting for a device."""
+        return self.flat.is_cpu
+
+    @property
     def sensitivity(self) -> Tensor:
         return self.bound * (1 + TOLERANCE)
 
@@ -63,7 +68,7 @@ class ClippedSum:
         error = (error - TOLERANCE * torch.maximum(squared, self.bound.square())).clamp_(min=0)
         upper = (squared + error).sqrt_()
         finite = upper.isfinite()
-        if self.flat.is_cpu:
+        if self.can_look:
             # Looking at the norms is free here, so doubtful examples are written out and clipped exactly.
             trusted = finite & (error == 0)
             if present is not None or not trusted.all():

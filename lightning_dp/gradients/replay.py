@@ -33,6 +33,10 @@ class StepInputs(Protocol):
         """Their current state, to compare with `==`."""
 
 
+def can_record(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
 def padded_size(size: int) -> int:
     step = 1 << max(0, size.bit_length() - _SIZE_BITS)
     return -(-size // step) * step
@@ -73,7 +77,7 @@ class Replay:
     def add(self, examples: Examples, total: ClippedSum) -> bool:
         """Add the examples to `total`, or return False and leave that to an ordinary pass."""
         tensors = [column for column in examples.columns if isinstance(column, Tensor)]
-        if self.obstacle or not total.flat.is_cuda or not all(tensor.is_cuda for tensor in tensors):
+        if self.obstacle or not can_record(total.flat) or not all(map(can_record, tensors)):
             return False
         outline, size = (examples.structure, *((t.shape[1:], t.dtype) for t in tensors)), padded_size(examples.size)
         is_steady = self._is_steady(total)
@@ -91,7 +95,10 @@ class Replay:
         elif not self._add_on_trial(stage, size, total):
             return False
         elif is_steady and self._inputs.key() == self._context[0]:
-            self._graphs[outline, size] = self._record(stage, size, total)
+            try:
+                self._graphs[outline, size] = self._record(stage, size, total)
+            except RuntimeError:  # recording runs nothing, so the sum is as the trial left it
+                self.obstacle = "CUDA could not record one of its operations"
         return True
 
     def _is_steady(self, total: ClippedSum) -> bool:

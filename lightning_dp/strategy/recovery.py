@@ -21,7 +21,7 @@ def local_path(location: Any) -> Path | None:
 
 
 def checkpoint_folders(trainer: Trainer) -> list[Path]:
-    callbacks = [] if trainer.fast_dev_run else trainer.checkpoint_callbacks
+    callbacks = [] if vars(trainer)["fast_dev_run"] else trainer.checkpoint_callbacks
     locations = [location for callback in callbacks if (location := getattr(callback, "dirpath", None))]
     folders = [folder for location in locations if (folder := local_path(location))]
     if locations and not folders:

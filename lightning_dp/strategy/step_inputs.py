@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_dp.gradients import replay
 from lightning_dp.gradients.branches import Lazy
 from lightning_dp.gradients.torch_internals import is_mapped, version
 from lightning_dp.strategy.user_step import UserStep
@@ -88,7 +89,11 @@ def _describe(value: Any, key: list[Any], depth: int, seen: set[int]) -> None:
         key.append(value if value == value else "nan")
     elif issubclass(type(value), Tensor):
         # A graph reads a GPU tensor's memory afresh, but takes a CPU tensor's value once.
-        key += [None] if is_mapped(value) else [value.data_ptr(), value.requires_grad, value.is_cpu and version(value)]
+        key += (
+            [None]
+            if is_mapped(value)
+            else [value.data_ptr(), value.requires_grad, replay.can_record(value) or version(value)]
+        )
     elif isinstance(value, np.ndarray | np.generic):
         key.append(value.tobytes() if value.size <= _LONG else id(value))
     elif id(value) in seen or isinstance(value, Metric):  # a metric does nothing inside a step

@@ -1,0 +1,140 @@
+"""The GPU's route through `Trainer.fit`, on the CPU: kernels in Triton's interpreter, and graphs as plain calls."""
+
+import contextlib
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_dp import AdaptiveClipping, DPStrategy
+from lightning_dp.gradients import ClippedSum, kernels, replay
+from lightning_dp.mechanism import SecretRandom
+from tests.gradients.test_layers import LAYERS, wavy_loss
+from tests.gradients.test_stock_models import MODELS
+from tests.helpers import (
+    FALLS_BACK,
+    Gradients,
+    Task,
+    assert_exact,
+    classify,
+    clipped_sum,
+    mlp,
+    quiet_trainer,
+    table,
+)
+
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.is_available(), reason="the real thing is tested instead"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning"),
+]
+
+
+@pytest.fixture(autouse=True)
+def never_looking(monkeypatch):
+    monkeypatch.setattr(ClippedSum, "can_look", False)
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(kernels, "can_run", lambda tensor: True)
+    monkeypatch.setattr(kernels, "on_tensor_cores", lambda left, right: True)
+    monkeypatch.setattr(SecretRandom, "add_normal", lambda _, values, std, then_scale: values.mul_(then_scale))
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The sizes that are replayed. Here a replay runs the step again, so only a GPU can show a stale one."""
+    sizes = []
+
+    def record(self, stage, size, total):
+        def run():
+            sizes.append(size)
+            total.add_batch(self._gradients(stage.examples(size), total), size, stage.present(size))
+
+        return SimpleNamespace(replay=run)
+
+    monkeypatch.setattr(replay, "can_record", lambda tensor: True)
+    monkeypatch.setattr(replay, "_without_waiting_for_the_device", contextlib.nullcontext)
+    monkeypatch.setattr(replay.Replay, "_record", record)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in LAYERS if "conv2d" in name or "norm" in name or "transposed" in name]
+)
+def test_kernels_are_exact(name, interpreted):
+    layer, inputs = LAYERS[name]
+    assert_exact(Task(layer(), wavy_loss), TensorDataset(inputs()))
+
+
+def test_kernels_erase_a_non_finite_example(interpreted):
+    body = [nn.Conv2d(2, 8, 2), nn.GroupNorm(2, 8), nn.ReLU(inplace=True), nn.Flatten(2), nn.Linear(24, 40)]
+    data = TensorDataset(torch.randn(4, 2, 5, 7))
+    data.tensors[0][1, 0, 0, 0] = torch.nan
+    assert_exact(Task(nn.Sequential(*body, nn.LayerNorm(40)), wavy_loss), data)
+
+
+@pytest.mark.parametrize("gap", [1e-2, 1e-4, 1e-6])
+def test_a_doubtful_norm_is_clipped_by_its_upper_bound(gap):
+    task = Task(nn.Linear(64, 64), lambda net, batch: (net(batch[0]) - net(batch[1])).sum())
+    first = torch.randn(1, 64) * 1e3
+    assert clipped_sum(task, TensorDataset(first, first + torch.randn(1, 64) * 1e3 * gap), 1e-3).norm() <= 1.0001e-3
+
+
+def fit(task, data, batch_size, steps, compile=True, callbacks=()):
+    seen, strategy = Gradients(), DPStrategy(noise_multiplier=0.0, compile=compile, unsafe_seed=0)
+    quiet_trainer(strategy, [seen, *callbacks], max_steps=steps).fit(task, DataLoader(data, batch_size))
+    return torch.stack(seen.steps)
+
+
+def test_padding_changes_neither_the_sum_nor_the_clipping_count(replays):
+    task, data = Task(mlp()), table(2000)
+    eager, compiled = (fit(task, data, 200, 40, compile, [AdaptiveClipping()]) for compile in (False, True))
+    torch.testing.assert_close(compiled, eager, atol=1e-6, rtol=0)
+    assert len(replays) > 25
+    assert len(set(replays)) < 12
+
+
+@pytest.mark.parametrize("name", ["ViT", "GPT-2", "LoRA", "LSTM"])
+def test_stock_models_are_replayed(name, replays):
+    model, loss, data = MODELS[name]
+    fit(Task(model(), loss), data(), 5, 5)
+    assert len(replays) == 3
+
+
+def step_with(factor):
+    class Scaled(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.progress = self.global_step
+
+        def training_step(self, batch, batch_idx):
+            return classify(self.net, batch) * factor(self, batch_idx)
+
+    if "progress" not in factor.__code__.co_names:
+        del Scaled.on_train_batch_start
+    return Scaled(mlp())
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda module, index: module.progress,
+        lambda module, index: module.global_step,
+        lambda module, index: index + 1,
+        lambda module, index: random.random(),
+    ],
+)
+def test_a_step_that_reads_a_changing_python_value_is_never_replayed(factor, replays):
+    with pytest.warns(match=f"{FALLS_BACK}.*keeps changing"):
+        fit(step_with(factor), table(320), 16, 20)
+    assert not replays
+
+
+def test_a_step_that_branches_on_data_is_never_replayed(replays):
+    with pytest.warns(match=f"{FALLS_BACK}.*reads values"):
+        fit(Task(mlp(), lambda net, b: classify(net, b) if b[0].isfinite().all() else None), table(16), 16, 4)
+    assert not replays
