@@ -1,69 +1,63 @@
 """The data module: a folder of graded photographs, or synthetic ones."""
 
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
 import lightning as L
 import torch
-from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
-from tqdm import tqdm
+from torch.utils.data import DataLoader, Dataset, StackDataset, TensorDataset
+
+from lightning_dp import PrivacyUnits
 
 from ..errors import RecipeError, require
-from .images import load_image
-from .labels import Photograph, read_labels
-from .partition import split_photographs
-from .synthetic import synthetic_photographs
+from .features import ImageFiles, embed_all
+from .partition import check_patients_stay_together, choose_unit, split_photographs
+from .photographs import Photograph
+from .sources import read_photographs
+from .synthetic import EYES_PER_PATIENT, synthetic_photographs
 
 if TYPE_CHECKING:
     from .model import RetinopathyClassifier
 
 SYNTHETIC_TEST_SIZE = 500
 EVALUATION_BATCH = 16
-MAX_IMAGE_BATCH = 256
+MAX_IMAGE_BATCH = {"row": 256, "patient": 128}
 MAX_FEATURE_BATCH = 4096
 
 
-class PhotographFiles(Dataset):
-    """Images and grades, read from disk on each access."""
-
-    def __init__(self, photographs: Sequence[Photograph], size: int) -> None:
-        self.photographs = photographs
-        self.size = size
-
-    def __len__(self) -> int:
-        return len(self.photographs)
-
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        photograph = self.photographs[index]
-        return load_image(photograph.path, self.size), torch.tensor(photograph.grade)
-
-
-Images = PhotographFiles | TensorDataset
+class Split(NamedTuple):
+    images: ImageFiles | torch.Tensor
+    grades: torch.Tensor
+    patients: torch.Tensor  # numbered from 0, in order of first appearance
 
 
 class FundusData(L.LightningDataModule):
     """Fundus photographs with grades from 0 to 4.
 
     Args:
-        path: A folder in DeepDRiD's layout or Kaggle's, or its labels file. Without one, the images are synthetic.
-        batch_size: The expected size of a batch. By default a quarter of the training images: at most 256, or 4,096
-            with a frozen backbone.
-        test_fraction: The share of patients, or else images, to test on. Unused if the table has a `split` column.
+        path: A labels file, a MedMNIST .npz file, a folder that holds either, or a folder of class folders. Without
+            one, the images are synthetic.
+        unit: What ε protects. By default the patient if the data names one, or else the row, which is one image.
+        batch_size: The expected number of units in each process's batch. By default it follows `steps_per_epoch`.
+        steps_per_epoch: A batch is this part of the units: at most 4,096, or 256 images or 128 patients if the
+            backbone is trained.
+        test_fraction: The share of patients, or else images, to test on. Unused if the data has its own split.
         validation_fraction: The share of the training split to hold out for tuning.
         split_key: Any text. Another key gives another split.
         num_workers: Processes that read images while fine-tuning.
         synthetic_size: The number of synthetic training images.
     """
 
-    training_features: torch.Tensor
+    #: One vector for each training unit. As private as the photographs, so never written to disk.
+    unit_features: torch.Tensor
 
     def __init__(
         self,
         path: str | None = None,
+        unit: Literal["patient", "row"] | None = None,
         batch_size: int | None = None,
+        steps_per_epoch: int = 4,
         test_fraction: float = 0.2,
         validation_fraction: float = 0.0,
         split_key: str = "retinopathy",
@@ -71,27 +65,33 @@ class FundusData(L.LightningDataModule):
         synthetic_size: int = 3000,
     ) -> None:
         super().__init__()
-        require(path != "", "data.path", path, "a folder or a labels file")
+        require(path != "", "data.path", path, "a folder or a file")
+        require(unit in (None, "patient", "row"), "data.unit", unit, "patient or row")
+        require(steps_per_epoch >= 1, "data.steps_per_epoch", steps_per_epoch, "at least 1")
         require(batch_size is None or batch_size >= 1, "data.batch_size", batch_size, "at least 1")
         require(0 <= test_fraction < 1, "data.test_fraction", test_fraction, "at least 0 and below 1")
         require(0 <= validation_fraction < 1, "data.validation_fraction", validation_fraction, "at least 0 and below 1")
         require(num_workers >= 0, "data.num_workers", num_workers, "at least 0")
         require(1 <= synthetic_size <= 100_000, "data.synthetic_size", synthetic_size, "from 1 to 100,000")
         self.synthetic = path is None
+        self.unit = unit or "patient"
         self.batch_size = batch_size
+        self.steps_per_epoch = steps_per_epoch
         self.validation_fraction = validation_fraction
         self.num_workers = num_workers
         self.synthetic_size = synthetic_size
         # Read now, so that a bad row is reported before a backbone is downloaded.
         self.photographs: dict[str, list[Photograph]] = {}
         if path is not None:
-            photographs = read_labels(Path(path).expanduser())
+            photographs = read_photographs(Path(path).expanduser())
+            self.unit = choose_unit(photographs, unit)
             self.photographs = split_photographs(photographs, test_fraction, validation_fraction, split_key)
             if "training" not in self.photographs:
                 raise RecipeError(
                     f"No image in {path} is left to train on. Check `split`, or hold out smaller fractions."
                 )
-        self.datasets: dict[str, Images] = {}
+            check_patients_stay_together(self.photographs, self.unit)
+        self.datasets: dict[str, Dataset] = {}
 
     def setup(self, stage: str) -> None:
         """Pass each image through the backbone once. That also finds an unreadable one before any ε is spent."""
@@ -99,15 +99,21 @@ class FundusData(L.LightningDataModule):
             return
         assert self.trainer is not None
         model = cast("RetinopathyClassifier", self.trainer.lightning_module)
-        images = self._images(model.image_size)
-        with model.embedding_on(self.trainer.strategy.root_device):
-            # Features are as private as the photographs, so they stay in memory and are never cached on disk.
-            features = {split: _embed_all(dataset, model.embed, split) for split, dataset in images.items()}
-        self.training_features = features["training"].tensors[0]
-        self.datasets = images if model.finetune else dict(features)
+        for name, (images, grades, patients) in self._splits(model.image_size).items():
+            with model.embedding_on(self.trainer.strategy.root_device):
+                features = embed_all(images, model.embed, f"Reading {name} images", not self.trainer.is_global_zero)
+            inputs = images if model.finetune else features
+            rows = TensorDataset(inputs, grades) if isinstance(inputs, torch.Tensor) else StackDataset(inputs, grades)
+            self.datasets[name] = rows
+            if name == "training" and self.unit == "patient":
+                self.datasets[name] = PrivacyUnits(rows, patients, name="patient")
+                self.unit_features = _mean_by(patients, features)
+            elif name == "training":
+                self.unit_features = features
         if self.batch_size is None:
-            largest = MAX_IMAGE_BATCH if model.finetune else MAX_FEATURE_BATCH
-            self.batch_size = min(math.ceil(len(self.training_features) / 4), largest)
+            largest = MAX_IMAGE_BATCH[self.unit] if model.finetune else MAX_FEATURE_BATCH
+            batch = min(len(self.unit_features) / self.steps_per_epoch, largest)
+            self.batch_size = math.ceil(batch / self.trainer.world_size)
 
     def train_dataloader(self) -> DataLoader:
         return self._loader("training")
@@ -118,31 +124,40 @@ class FundusData(L.LightningDataModule):
     def test_dataloader(self) -> list[DataLoader]:
         return [self._loader("test")] if "test" in self.datasets else []
 
-    def _images(self, size: int) -> dict[str, Images]:
+    def _splits(self, size: int) -> dict[str, Split]:
         if not self.synthetic:
-            return {split: PhotographFiles(photographs, size) for split, photographs in self.photographs.items()}
+            return {name: _real_split(photographs, size) for name, photographs in self.photographs.items()}
         held_out = int(self.validation_fraction * self.synthetic_size)
         counts = {"training": self.synthetic_size - held_out, "validation": held_out, "test": SYNTHETIC_TEST_SIZE}
-        return {split: synthetic_photographs(count, size, seed=split) for split, count in counts.items() if count}
+        return {name: _synthetic_split(count, size, name) for name, count in counts.items() if count}
 
     def _loader(self, split: str) -> DataLoader:
-        dataset, training = self.datasets[split], split == "training"
+        assert self.trainer is not None
+        training = split == "training"
+        # Workers would share one position in an unpacked .npz file, and have nothing to do for tensors.
+        from_files = not self.synthetic and isinstance(self.photographs[split][0].image, Path)
         return DataLoader(
-            dataset,
+            self.datasets[split],
             batch_size=self.batch_size if training else EVALUATION_BATCH,
             shuffle=training,
-            num_workers=self.num_workers if isinstance(dataset, PhotographFiles) else 0,
+            num_workers=self.num_workers if from_files and self.trainer.lightning_module.finetune else 0,
         )
 
 
-def _embed_all(dataset: Images, embed: Callable[[torch.Tensor], torch.Tensor], split: str) -> TensorDataset:
-    """Hold one batch of images at a time. Pillow releases the GIL, so threads decode large files in parallel."""
-    batches = []
-    progress = tqdm(desc=f"Reading {split} images", total=len(dataset), unit="", mininterval=1, delay=2)
-    with progress, ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
-        for start in range(0, len(dataset), EVALUATION_BATCH):
-            indices = range(len(dataset))[start : start + EVALUATION_BATCH]
-            images, grades = default_collate(list(pool.map(dataset.__getitem__, indices)))
-            batches.append((embed(images).cpu(), grades))
-            progress.update(len(indices))
-    return TensorDataset(*map(torch.cat, zip(*batches, strict=True)))
+def _real_split(photographs: list[Photograph], size: int) -> Split:
+    numbers: dict[str | None, int] = {}
+    return Split(
+        ImageFiles([photograph.image for photograph in photographs], size),
+        torch.tensor([photograph.grade for photograph in photographs]),
+        torch.tensor([numbers.setdefault(photograph.patient, len(numbers)) for photograph in photographs]),
+    )
+
+
+def _synthetic_split(count: int, size: int, seed: str) -> Split:
+    images, grades = synthetic_photographs(count, size, seed).tensors
+    return Split(images, grades, torch.arange(count) // EYES_PER_PATIENT)
+
+
+def _mean_by(patients: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+    counts = patients.bincount()
+    return features.new_zeros(len(counts), features.shape[1]).index_add_(0, patients, features) / counts[:, None]

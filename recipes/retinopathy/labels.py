@@ -1,53 +1,39 @@
-"""Reads a labels table, in DeepDRiD's layout or Kaggle's, into one record for each photograph."""
+"""Reads a labels table, in the layout of DeepDRiD, APTOS or EyePACS, into one record for each photograph."""
 
 import contextlib
 import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import RecipeError
 from ..tables import Row, read_table
+from .images import IMAGE_SUFFIXES
+from .photographs import GRADES, SPLITS, Photograph, patient_in_name, plain_id
 
-LABEL_FILES = ("labels.csv", "train.csv")
 EYES = ("left_eye_DR_Level", "right_eye_DR_Level")
+# The column that names the image, then the grade's.
 DEEPDRID = ("image_path", *EYES)
-KAGGLE = ("id_code", "diagnosis")
-KAGGLE_IMAGES = "train_images"
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")
-GRADES = range(5)
-BLANK = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
-SPLITS = {
-    "training": "training",
-    "train": "training",
-    "validation": "validation",
-    "valid": "validation",
-    "val": "validation",
-    "test": "test",
-    "testing": "test",
+APTOS = ("id_code", "diagnosis")
+EYEPACS = ("image", "level")
+# Where each layout's images are looked for, in this order, relative to the table.
+IMAGE_FOLDERS = {
+    "image_path": ("",),
+    "id_code": ("train_images", "train", "images", ""),
+    "image": ("train", "resized_train", "resized_train/resized_train", "train_images", "images", ""),
 }
+BLANK = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
 
 # The image files of a folder, under each name that a table may call them by.
 Listing = dict[str, list[Path]]
 
 
-@dataclass(frozen=True, slots=True)
-class Photograph:
-    path: Path
-    grade: int
-    group: str  # the patient if the table names one, or else the image; a hashed split keeps a group together
-    split: str | None
-
-
-def read_labels(path: Path) -> list[Photograph]:
-    """Read the table at `path`, or the one in that folder. Images are found relative to the table."""
-    table = _find_table(path)
+def read_labels(table: Path) -> list[Photograph]:
     listing = functools.cache(_list_images)
     photographs = []
     first_lines: dict[str, int] = {}
-    for row in read_table(table, [DEEPDRID, KAGGLE], optional=["image_id", "patient_id", "split"]):
+    for row in read_table(table, [DEEPDRID, APTOS, EYEPACS], optional=["image_id", "patient_id", "split"]):
         image = _image(row, listing)
         for identity in filter(None, (str(image.resolve()), row.cells.get("image_id"))):
             if (first := first_lines.setdefault(identity, row.line)) != row.line:
@@ -55,22 +41,10 @@ def read_labels(path: Path) -> list[Photograph]:
                     f"{identity} is a duplicate of line {first}. Remove one of the rows: "
                     "an image listed twice has twice the influence that ε allows for."
                 )
-        photographs.append(Photograph(image, _grade(row), _group(row, image), _split(row)))
+        photographs.append(Photograph(image, _grade(row), _patient(row, image), _split(row)))
     if not photographs:
         raise RecipeError(f"{table} has a header, but no rows.")
     return photographs
-
-
-def _find_table(path: Path) -> Path:
-    if path.is_file():
-        return path
-    if not path.is_dir():
-        raise RecipeError(f"`data.path` must be a folder or a labels file, but {path} is neither.")
-    tables = sorted(file for file in path.iterdir() if file.name.casefold() in LABEL_FILES)
-    if len(tables) != 1:
-        found = " and ".join(file.name for file in tables) or f"no {' or '.join(LABEL_FILES)}"
-        raise RecipeError(f"{path} holds {found}. Point `data.path` at the labels file to use.")
-    return tables[0]
 
 
 def _list_images(folder: Path) -> Listing:
@@ -83,10 +57,12 @@ def _list_images(folder: Path) -> Listing:
 
 
 def _image(row: Row, listing: Callable[[Path], Listing]) -> Path:
-    column, folder = ("id_code", KAGGLE_IMAGES) if "id_code" in row.cells else ("image_path", "")
+    column = next(name for name in IMAGE_FOLDERS if name in row.cells)
     if not (cell := row.cells[column]):
         raise row.error(f"`{column}` is empty.")
-    wanted = row.path.parent / folder / cell.replace("\\", "/")
+    places = [row.path.parent / folder / cell.replace("\\", "/") for folder in IMAGE_FOLDERS[column]]
+    # The first folder that has this image. Failing that, the message names the first that has any.
+    wanted = max(places, key=lambda at: (at.name.casefold() in listing(at.parent), bool(listing(at.parent))))
     files = listing(wanted.parent)
     matches = files.get(wanted.name.casefold(), [])
     matches = [file for file in matches if wanted.name in (file.name, file.stem)] or matches
@@ -103,13 +79,14 @@ def _damage(cell: str, files: Listing) -> str:
     if re.fullmatch(r"\d+([.,]\d+)?E[+-]\d+", cell, re.IGNORECASE):
         return f" A spreadsheet seems to have rewritten the id as a number. {advice}"
     for name, (file, *_) in files.items():
-        if _plain_id(name) == _plain_id(cell):
+        if plain_id(name) == plain_id(cell):
             return f" There is {file.name}: the id seems to have lost or gained zeros as a number. {advice}"
     return ""
 
 
 def _grade(row: Row) -> int:
-    columns = ["diagnosis"] if "diagnosis" in row.cells else [e for e in EYES if row.cells[e].casefold() not in BLANK]
+    columns = [name for name in ("diagnosis", "level") if name in row.cells]
+    columns = columns or [eye for eye in EYES if row.cells[eye].casefold() not in BLANK]
     if len(columns) != 1:
         raise row.error(
             f"one of `{EYES[0]}` and `{EYES[1]}` must be filled, but {'both are' if columns else 'neither is'}."
@@ -121,11 +98,12 @@ def _grade(row: Row) -> int:
     raise row.error(f"`{columns[0]}` must be a grade from 0 to 4, but is {cell!r}.")
 
 
-def _group(row: Row, image: Path) -> str:
-    patient = row.cells.get("patient_id")
-    if patient is not None and patient.casefold() in BLANK:
-        raise row.error(f"`patient_id` is missing ({patient!r}). Fill it in, so that the patient stays in one split.")
-    return _plain_id(patient or image.stem)
+def _patient(row: Row, image: Path) -> str | None:
+    if (cell := row.cells.get("patient_id")) is None:
+        return patient_in_name(image)
+    if cell.casefold() in BLANK:
+        raise row.error(f"`patient_id` is missing ({cell!r}). Fill it in, so that the patient is protected as a whole.")
+    return plain_id(cell)
 
 
 def _split(row: Row) -> str | None:
@@ -134,9 +112,3 @@ def _split(row: Row) -> str | None:
     if cell.casefold() not in SPLITS:
         raise row.error(f"`split` must be training, validation or test, but is {cell!r}.")
     return SPLITS[cell.casefold()]
-
-
-def _plain_id(cell: str) -> str:
-    """One spelling for 7, 007, 7.0 and 7,00, and for any letter case."""
-    whole = re.fullmatch(r"(\d+)([.,]0{0,2}|\.0+)?", cell)
-    return whole[1].lstrip("0") or "0" if whole else cell.casefold()

@@ -1,31 +1,43 @@
-"""The classifier: a backbone, centred unit-length features, and a linear head."""
+"""The classifier: a backbone, centred unit-length features, and an ordinal linear head."""
 
 import contextlib
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import lightning as L
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
 
-from lightning_dp import DPStrategy, fix_model, private_mean
+from lightning_dp import fix_model, is_private, private_mean
 
 from ..errors import require
 from .backbones import DINOV2_SMALL, SMALL_CNN, Backbone
-from .metrics import ScreeningMetrics
+from .features import ImageFiles, embed_all
+from .metrics import ScreeningMetrics, median_grade
+from .photographs import GRADES, REFERABLE_GRADE
+from .sources import find_images
 
-REFERABLE_GRADE = 2
-# Against the bias's input of 1, so that the bias takes a small part of each example's clipped gradient.
+# Against the biases' input of 1, so that they take a small part of each example's clipped gradient.
 FEATURE_NORM = 3.0
+# For a grade of at least 1, 2, 3 and 4. Referral is the decision that matters most.
+LOSS_WEIGHTS = (0.2, 0.4, 0.2, 0.2)
+FIRST_BIASES = (1.0, 0.0, -1.0, -2.0)
+# The centre is found in two steps. Features lie close to a rough one, so a correction to it needs less noise.
+ROUGH_CENTRE_SHARE = 0.4
+CORRECTION_BOUND = 0.5
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
 
 class RetinopathyClassifier(L.LightningModule):
-    """Gives the logit of referable disease (grade 2 or more) for uint8 RGB images from `load_image`.
+    """Gives the logits of a grade of at least 1, 2, 3 and 4, for uint8 RGB images from `load_image`.
+
+    The four share one score and differ by a bias, so five grades put noise on hardly more weights than two would.
 
     Args:
         backbone: A model name from timm, or `small_cnn`. By default DINOv2-small, or `small_cnn` on synthetic images.
@@ -35,10 +47,13 @@ class RetinopathyClassifier(L.LightningModule):
         learning_rate: For the head. Both rates fall linearly to zero.
         backbone_learning_rate: By default 1e-4, or 0.02 for `small_cnn`.
         centre_budget_share: The share of the privacy budget that pays for the mean feature vector.
+        specificity: The specificity at which sensitivity is reported.
         synthetic: Whether the images are synthetic. `lightning-dp run` takes it from the data module.
     """
 
     centre: torch.Tensor
+    thresholds: torch.Tensor
+    loss_weights: torch.Tensor
 
     def __init__(
         self,
@@ -46,9 +61,10 @@ class RetinopathyClassifier(L.LightningModule):
         finetune: bool = False,
         pretrained: bool = True,
         image_size: int | None = None,
-        learning_rate: float = 0.05,
+        learning_rate: float = 0.06,
         backbone_learning_rate: float | None = None,
-        centre_budget_share: float = 0.08,
+        centre_budget_share: float = 0.15,
+        specificity: float = 0.9,
         synthetic: bool = False,
     ) -> None:
         super().__init__()
@@ -66,26 +82,46 @@ class RetinopathyClassifier(L.LightningModule):
             0 < backbone_learning_rate < math.inf, "model.backbone_learning_rate", backbone_learning_rate, "above 0"
         )
         require(0 < centre_budget_share < 1, "model.centre_budget_share", centre_budget_share, "above 0 and below 1")
+        require(0 < specificity < 1, "model.specificity", specificity, "above 0 and below 1")
         self.save_hyperparameters()  # after the defaults are settled, so that a checkpoint names its backbone
 
         self.finetune = finetune
         self.image_size = image_size
         self.backbone = fix_model(Backbone(backbone, image_size, pretrained)).requires_grad_(finetune)
         self.register_buffer("centre", torch.zeros(self.backbone.width))
-        self.head = nn.Linear(self.backbone.width, 1)
+        self.register_buffer("thresholds", torch.tensor(GRADES[1:]), persistent=False)
+        self.register_buffer("loss_weights", torch.tensor(LOSS_WEIGHTS), persistent=False)
+        self.head = nn.Linear(self.backbone.width, 1, bias=False)
         nn.init.zeros_(self.head.weight)
-        nn.init.zeros_(self.head.bias)
-        self.metrics = ScreeningMetrics()
+        self.biases = nn.Parameter(torch.tensor(FIRST_BIASES))
+        self.metrics = ScreeningMetrics(specificity)
 
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self.classify(self.embed(images))
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        """`inputs` are images, or their features if a frozen backbone has run already."""
+        features = inputs if inputs.ndim == 2 else self.embed(inputs)
+        # All retinas look much alike. Uncentred, that shared part would use up each example's clipped gradient.
+        logits = self.head(FEATURE_NORM * F.normalize(features.to(self.centre) - self.centre, dim=1)) + self.biases
+        # Noise can swap two biases, which would give the grade between them a negative probability.
+        return logits if self.training else logits.sort(dim=1, descending=True).values
 
     def embed(self, images: torch.Tensor) -> torch.Tensor:
         return F.normalize(self.backbone(images.to(self.backbone.mean.device)), dim=1)
 
-    def classify(self, features: torch.Tensor) -> torch.Tensor:
-        # All retinas look much alike. Uncentred, that shared part would use up each example's clipped gradient.
-        return self.head(FEATURE_NORM * F.normalize(features.to(self.centre) - self.centre, dim=1)).squeeze(1)
+    @torch.no_grad()
+    def predict_file(self, path: Path) -> pd.DataFrame:
+        """Grade an image, every image under a folder, or those of a MedMNIST .npz file."""
+        images = find_images(path)
+        logits = self.eval()(embed_all(ImageFiles(list(images.values()), self.image_size), self.embed, "Grading")).cpu()
+        at_least = logits.double().sigmoid()
+        exactly = F.pad(at_least, (1, 0), value=1) - F.pad(at_least, (0, 1), value=0)
+        return pd.DataFrame(
+            {
+                "image": list(images),
+                "probability_referable": at_least[:, REFERABLE_GRADE - 1].numpy(),
+                "grade": median_grade(logits).numpy(),
+                **{f"probability_grade_{grade}": exactly[:, grade].numpy() for grade in GRADES},
+            }
+        ).round(6)
 
     @contextlib.contextmanager
     def embedding_on(self, device: torch.device) -> Iterator[None]:
@@ -100,22 +136,21 @@ class RetinopathyClassifier(L.LightningModule):
     def setup(self, stage: str) -> None:
         if stage != "fit":
             return
-        features = self.trainer.datamodule.training_features  # type: ignore[attr-defined]
-        if isinstance(self.trainer.strategy, DPStrategy):
-            mean = private_mean(self.trainer, features, bound=1.0, budget_share=self.hparams["centre_budget_share"])
-        else:
-            mean = features.mean(dim=0)
-        # The true mean is inside the unit ball. On a small set, noise can carry the estimate far outside it.
-        self.centre.copy_(mean / mean.norm().clamp(min=1))
+        features = self.trainer.datamodule.unit_features  # type: ignore[attr-defined]
+        self.centre.copy_(self._private_centre(features) if is_private(self.trainer) else features.mean(dim=0))
 
     def training_step(self, batch: Batch) -> torch.Tensor:
-        return F.binary_cross_entropy_with_logits(*self._logits_and_targets(batch))
+        inputs, grades = batch
+        logits = self(inputs)
+        targets = (grades[:, None] >= self.thresholds).to(logits.dtype)
+        return (F.binary_cross_entropy_with_logits(logits, targets, reduction="none") * self.loss_weights).sum(1).mean()
 
     def validation_step(self, batch: Batch) -> None:
-        self.metrics.update(*self._logits_and_targets(batch))
+        inputs, grades = batch
+        self.metrics.update(self(inputs), grades)
 
     def test_step(self, batch: Batch) -> None:
-        self.metrics.update(*self._logits_and_targets(batch))
+        self.validation_step(batch)
 
     def on_validation_epoch_end(self) -> None:
         self.log_dict(self.metrics.finish("val"))
@@ -124,7 +159,7 @@ class RetinopathyClassifier(L.LightningModule):
         self.log_dict(self.metrics.finish("test"))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        groups = [{"params": self.head.parameters(), "lr": self.hparams["learning_rate"]}]
+        groups = [{"params": [self.head.weight, self.biases], "lr": self.hparams["learning_rate"]}]
         if self.finetune:
             groups.append({"params": self.backbone.parameters(), "lr": self.hparams["backbone_learning_rate"]})
         optimizer = torch.optim.Adam(groups)
@@ -136,7 +171,13 @@ class RetinopathyClassifier(L.LightningModule):
         # The file holds every weight, so loading it need not download any.
         checkpoint["hyper_parameters"] = {**self.hparams, "pretrained": False}
 
-    def _logits_and_targets(self, batch: Batch) -> Batch:
-        inputs, grades = batch
-        logits = self.classify(inputs) if inputs.ndim == 2 else self(inputs)  # a frozen backbone has run already
-        return logits, (grades >= REFERABLE_GRADE).to(logits.dtype)
+    def _private_centre(self, features: torch.Tensor) -> torch.Tensor:
+        share = self.hparams["centre_budget_share"]
+        rough = _into_unit_ball(private_mean(self.trainer, features, 1.0, share * ROUGH_CENTRE_SHARE))
+        correction = private_mean(self.trainer, features - rough, CORRECTION_BOUND, share * (1 - ROUGH_CENTRE_SHARE))
+        return _into_unit_ball(rough + correction)
+
+
+def _into_unit_ball(mean: torch.Tensor) -> torch.Tensor:
+    """The true mean is inside it. On a small set, noise can carry an estimate far outside."""
+    return mean / mean.norm().clamp(min=1)

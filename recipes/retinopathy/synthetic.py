@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 from torchvision.transforms.functional import pil_to_tensor
 
 CANVAS = 128
+EYES_PER_PATIENT = 2
 GRADE_WEIGHTS = (40, 15, 20, 15, 10)
 # The ranges of lesion counts overlap, so that no classifier is perfect.
 LESIONS = ((0, 1), (1, 5), (3, 10), (8, 16), (12, 24))
@@ -17,11 +18,14 @@ HAEMORRHAGE, EXUDATE = (70, 5, 10), (250, 230, 110)
 
 
 def synthetic_photographs(count: int, size: int, seed: str) -> TensorDataset:
-    """`count` uint8 images with their grades. The same seed gives the same drawings."""
+    """`count` uint8 images with their grades: the two eyes of one patient after another. A seed fixes them."""
     rng = random.Random(seed)
-    grades = rng.choices(range(len(GRADE_WEIGHTS)), GRADE_WEIGHTS, k=count)
-    images = [pil_to_tensor(_draw(grade, rng).resize((size, size), Image.Resampling.BOX)) for grade in grades]
-    return TensorDataset(torch.stack(images), torch.tensor(grades))
+    patients = rng.choices(range(len(GRADE_WEIGHTS)), GRADE_WEIGHTS, k=count)
+    grades = [patients[index // EYES_PER_PATIENT] for index in range(count)]
+    images = torch.empty(count, 3, size, size, dtype=torch.uint8)
+    for image, grade in zip(images, grades, strict=True):
+        image.copy_(pil_to_tensor(_draw(grade, rng).resize((size, size), Image.Resampling.BOX)))
+    return TensorDataset(images, torch.tensor(grades))
 
 
 def _draw(grade: int, rng: random.Random) -> Image.Image:

@@ -1,5 +1,6 @@
 """Small folders of drawn photographs, in the layouts that the retinopathy recipe reads."""
 
+import numpy as np
 from torchvision.transforms.functional import to_pil_image
 
 from lightning_dp.recipes.retinopathy.synthetic import synthetic_photographs
@@ -27,3 +28,31 @@ def deepdrid_folder(root, patients=12):
         lines.append(f"{patient},{name},images/{name}.jpg,{eyes},4,{'training' if patient % 4 else 'validation'}")
     (root / "labels.csv").write_text("\n".join(lines) + "\n")
     return root
+
+
+def eyepacs_folder(root, patients=12, images="train"):
+    (root / images).mkdir(parents=True)
+    lines = ["image,level"]
+    for index, (image, grade) in enumerate(synthetic_photographs(2 * patients, 32, seed="eyepacs")):
+        name = f"{index // 2}_{('left', 'right')[index % 2]}"
+        to_pil_image(image).save(root / images / f"{name}.jpeg")
+        lines.append(f"{name},{grade}")
+    (root / "trainLabels.csv").write_text("\n".join(lines) + "\n")
+    return root
+
+
+def image_files(root, *names):
+    for name, (image, _) in zip(names, synthetic_photographs(len(names), 32, seed="files"), strict=True):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        to_pil_image(image).save(root / name)
+    return root
+
+
+def medmnist_file(path, **replaced):
+    arrays = {}
+    for part, count in {"train": 12, "val": 4, "test": 6}.items():
+        images, grades = synthetic_photographs(count, 28, seed=part).tensors
+        arrays[f"{part}_images"] = images.permute(0, 2, 3, 1).contiguous().numpy()
+        arrays[f"{part}_labels"] = grades[:, None].byte().numpy()
+    np.savez_compressed(path, **{name: array for name, array in (arrays | replaced).items() if array is not None})
+    return path

@@ -3,28 +3,28 @@ import shutil
 import pytest
 
 from lightning_dp.recipes.errors import RecipeError
-from lightning_dp.recipes.retinopathy.labels import read_labels
+from lightning_dp.recipes.retinopathy.sources import read_photographs
 from tests.recipes.folders import deepdrid_folder, kaggle_folder
 
 
 def test_a_deepdrid_grade_is_the_eyes_and_not_the_patients(tmp_path):
-    photographs = read_labels(deepdrid_folder(tmp_path, patients=3))
+    photographs = read_photographs(deepdrid_folder(tmp_path, patients=3))
     assert [photograph.grade for photograph in photographs] == [0, 1, 2, 3, 4, 0]
-    assert [photograph.group for photograph in photographs] == list("001122")
+    assert [photograph.patient for photograph in photographs] == list("001122")
 
 
 def test_windows_paths_and_written_out_blanks_read_the_same(tmp_path):
     table = deepdrid_folder(tmp_path) / "labels.csv"
-    clean = read_labels(tmp_path)
+    clean = read_photographs(tmp_path)
     table.write_text(table.read_text().replace("/", "\\").replace(",,", ",NA,").replace("training", "Train"))
-    assert read_labels(tmp_path) == clean
+    assert read_photographs(tmp_path) == clean
 
 
 @pytest.mark.parametrize("row", ["0001,2", "0001,2.0", '0001,"2,00"', "0001,2.0e+00", "0001.PNG,02"])
 def test_a_kaggle_row_reads_the_same_however_it_is_spelt(tmp_path, row):
     (kaggle_folder(tmp_path, 2) / "train.csv").write_text(f"id_code,diagnosis\n{row}\n")
-    (photograph,) = read_labels(tmp_path)
-    assert (photograph.path.name, photograph.grade) == ("0001.png", 2)
+    (photograph,) = read_photographs(tmp_path)
+    assert (photograph.image.name, photograph.grade) == ("0001.png", 2)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_a_kaggle_row_reads_the_same_however_it_is_spelt(tmp_path, row):
 def test_a_bad_kaggle_row_is_refused_by_line(tmp_path, row, message):
     (kaggle_folder(tmp_path, 2) / "train.csv").write_text(f"id_code,diagnosis\n0000,0\n{row}\n")
     with pytest.raises(RecipeError, match=f"train.csv, line 3: .*{message}"):
-        read_labels(tmp_path)
+        read_photographs(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -62,18 +62,11 @@ def test_a_bad_deepdrid_row_is_refused_by_line(tmp_path, row, message):
     table = deepdrid_folder(tmp_path, patients=1) / "labels.csv"
     table.write_text("\n".join([*table.read_text().splitlines()[:2], row]))
     with pytest.raises(RecipeError, match=f"labels.csv, line 3: .*{message}"):
-        read_labels(tmp_path)
+        read_photographs(tmp_path)
 
 
 def test_an_id_that_fits_two_files_is_not_guessed(tmp_path):
     images = kaggle_folder(tmp_path, 2) / "train_images"
     shutil.copy(images / "0000.jpeg", images / "0001.jpg")
     with pytest.raises(RecipeError, match=r"could be .*0001\.jpg or .*0001\.png"):
-        read_labels(tmp_path)
-
-
-def test_a_folder_with_two_tables_needs_one_named(tmp_path):
-    kaggle_folder(deepdrid_folder(tmp_path, patients=1), 3)
-    with pytest.raises(RecipeError, match=r"labels\.csv and train\.csv"):
-        read_labels(tmp_path)
-    assert len(read_labels(tmp_path / "train.csv")) == 3
+        read_photographs(tmp_path)

@@ -1,7 +1,10 @@
 from pathlib import Path
 
-from lightning_dp.recipes.retinopathy.labels import Photograph
-from lightning_dp.recipes.retinopathy.partition import split_photographs
+import pytest
+
+from lightning_dp.recipes.errors import RecipeError
+from lightning_dp.recipes.retinopathy.partition import check_patients_stay_together, split_photographs
+from lightning_dp.recipes.retinopathy.photographs import Photograph
 
 UNSPLIT = [Photograph(Path(f"{index}.png"), index % 5, str(index // 4), None) for index in range(2000)]
 
@@ -30,6 +33,9 @@ def test_a_validation_split_is_the_test_set_unless_the_table_has_one():
     assert split_photographs([training, validation, test], 0.2, 0, "key")["validation"] == [validation]
 
 
-def test_a_table_that_puts_a_patient_on_both_sides_is_warned_about(caplog):
-    split_photographs([Photograph(Path(name), 0, "patient", name) for name in ("training", "test")], 0.2, 0, "key")
+def test_a_patient_on_both_sides_is_refused_unless_rows_are_the_unit(caplog):
+    splits = {name: [Photograph(Path(f"{name}.png"), 0, "patient", name)] for name in ("training", "test")}
+    with pytest.raises(RecipeError, match=r"test\.png is held out, but its patient has training images"):
+        check_patients_stay_together(splits, "patient")
+    check_patients_stay_together(splits, "row")
     assert "both training and test" in caplog.text

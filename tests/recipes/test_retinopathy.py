@@ -1,3 +1,5 @@
+import math
+
 import lightning as L
 import pytest
 import timm
@@ -7,7 +9,7 @@ from lightning_dp import DPStrategy, PrivacyBudget
 from lightning_dp.recipes.errors import RecipeError
 from lightning_dp.recipes.retinopathy import FundusData, RetinopathyClassifier, load_image
 from lightning_dp.recipes.retinopathy.metrics import ScreeningMetrics
-from tests.recipes.folders import deepdrid_folder, kaggle_folder
+from tests.recipes.folders import deepdrid_folder, eyepacs_folder, kaggle_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 
@@ -50,9 +52,10 @@ def test_a_checkpoint_classifies_raw_images_without_a_download(tmp_path, downloa
 
     data = trainer.datamodule
     images = torch.stack(
-        [load_image(photograph.path, loaded.image_size) for photograph in data.photographs["training"]]
+        [load_image(photograph.image, loaded.image_size) for photograph in data.photographs["training"]]
     )
-    torch.testing.assert_close(loaded(images), model.classify(data.training_features), atol=1e-4, rtol=1e-3)
+    features, _ = data.datasets["training"].dataset.tensors
+    torch.testing.assert_close(loaded(images), model.eval()(features), atol=1e-4, rtol=1e-3)
     assert downloads == [backbone]
 
 
@@ -69,8 +72,8 @@ def test_the_backbone_learns_only_when_fine_tuned_and_its_statistics_never_do(tm
 def test_the_centre_is_noised_and_charged_to_the_budget(tmp_path):
     model = RetinopathyClassifier("small_cnn", image_size=32)
     trainer = fit(model, kaggle_folder(tmp_path))
-    assert not torch.allclose(model.centre, trainer.datamodule.training_features.mean(dim=0), atol=1e-3)
-    assert trainer.strategy.report().private_means == 1
+    assert not torch.allclose(model.centre, trainer.datamodule.unit_features.mean(dim=0), atol=1e-3)
+    assert trainer.strategy.report().private_means == 2
     assert trainer.strategy.report().epsilon <= 3
 
 
@@ -83,9 +86,37 @@ def test_a_backbone_that_cannot_be_fetched_is_named(monkeypatch):
         RetinopathyClassifier()
 
 
-def test_auroc_on_one_class_is_undefined_rather_than_zero():
-    metrics = ScreeningMetrics()
-    metrics.update(torch.tensor([-1.0, 0.5]), torch.zeros(2))
-    figures = metrics.finish("test")
-    assert torch.as_tensor(figures["test_auroc"]).isnan()
-    assert figures["test_accuracy"] == 0.5
+def test_a_patient_counts_once_in_the_centre_and_in_the_report(tmp_path):
+    trainer = fit(RetinopathyClassifier("small_cnn", image_size=32), eyepacs_folder(tmp_path))
+    patients = {photograph.patient for photograph in trainer.datamodule.photographs["training"]}
+    report = trainer.strategy.report()
+    assert (report.unit, report.units) == ("patient", len(patients))
+    assert len(trainer.datamodule.unit_features) == len(patients)
+
+
+def test_grades_have_probabilities_even_if_noise_swaps_the_biases(tmp_path):
+    model = RetinopathyClassifier("small_cnn", image_size=32)
+    model.biases.data = torch.tensor([1.0, -3.0, 2.0, -1.0])
+    table = model.predict_file(kaggle_folder(tmp_path, 2))
+    assert (table.filter(like="probability_grade") > 0).all(axis=None)
+    assert table["grade"].tolist() == [2, 2]
+
+
+def figures(scores, grades):
+    metrics = ScreeningMetrics(specificity=0.75)
+    metrics.update(torch.tensor(scores)[:, None] - torch.tensor([0.5, 1.5, 2.5, 3.5]), torch.tensor(grades))
+    return {name.removeprefix("test_"): float(value) for name, value in metrics.finish("test").items()}
+
+
+def test_the_figures_match_a_calculation_by_hand():
+    found = figures(scores=[0.0, 0.1, 1.0, 3.0, 0.9, 1.1, 2.9, 4.0], grades=[0, 0, 1, 1, 2, 2, 3, 4])
+    assert found["sensitivity"] == 0.5
+    assert found["sensitivity_at_specificity"] == 0.75  # a threshold just above 1.0 passes one healthy eye of four
+    assert found["quadratic_kappa"] == pytest.approx(1 - (6 / 8) / (37 / 8 + 35 / 8 - 2 * (13 / 8) ** 2))
+
+
+def test_figures_on_one_class_are_undefined_rather_than_zero():
+    found = figures(scores=[0.0, 2.0], grades=[0, 0])
+    assert math.isnan(found["auroc"])
+    assert math.isnan(found["sensitivity_at_specificity"])
+    assert found["accuracy"] == 0.5
