@@ -1,6 +1,7 @@
 """Turns a YAML config and the command line's overrides into a model, a data module and a Trainer."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
 
+import lightning_dp
 from lightning_dp.cli.errors import UsageError
 from lightning_dp.cli.folder import RunFolder
 from lightning_dp.cli.privacy_options import PrivacyOptions
+from lightning_dp.cli.processes import ShareFolder, place_in_run
 from lightning_dp.cli.progress import RunProgress
 from lightning_dp.cli.records import MetricsLog, SaveConfig
 from lightning_dp.cli.saved_model import NameModel
@@ -21,13 +24,18 @@ TRAINER_DEFAULTS = {"devices": 1, "enable_autolog_hparams": False, "enable_model
 
 
 class RecipeCLI(LightningCLI):
-    """Builds `model`, `datamodule` and `trainer`, with the Trainer writing to `folder`. It runs nothing."""
+    """Builds `model`, `datamodule` and `trainer`, with the Trainer writing to `folder`. It runs nothing.
 
-    def __init__(self, config: Path, overrides: list[str], privacy: PrivacyOptions, folder: RunFolder) -> None:
+    `claim` provides the folder, and is called on global rank 0 only.
+    """
+
+    def __init__(
+        self, config: Path, overrides: list[str], privacy: PrivacyOptions, claim: Callable[[], RunFolder]
+    ) -> None:
         _check_readable(config)
         self.arguments = [f"--config={config}", *overrides]
         self.privacy = privacy
-        self.folder = folder
+        self.claim = claim
         super().__init__(
             run=False,
             save_config_callback=None,
@@ -54,7 +62,13 @@ class RecipeCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:
         settings = self.config_init["trainer"]
+        rank, processes = place_in_run(settings)
+        self.folder = self.claim() if rank == 0 else RunFolder(Path())
+        if processes > 1 and type(settings["strategy"]) is lightning_dp.DPStrategy:
+            arguments = self.config["trainer.strategy.init_args"].as_dict()
+            settings["strategy"] = lightning_dp.DistributedDPStrategy(**arguments)
         callbacks = [
+            ShareFolder(),
             *settings["callbacks"],
             SaveConfig(self.folder, self.parser.dump(self.config, skip_none=False)),
             NameModel(getattr(self.datamodule, "synthetic", False)),

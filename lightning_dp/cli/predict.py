@@ -42,7 +42,9 @@ def predict(checkpoint: Path, source: Path, out: Path | None, model_class: str |
 def as_csv(table: pd.DataFrame) -> str:
     """Ids and file names come from whoever made the input, and a spreadsheet would run one that is a formula."""
     columns = (column if pd.api.types.is_numeric_dtype(column) else column.map(_as_text) for _, column in table.items())
-    return pd.concat(columns, axis=1).rename(columns=_as_text).to_csv(index=False, lineterminator="\n")
+    safe = pd.concat(columns, axis=1).rename(columns=_as_text)
+    # Only the characters of the line ending are quoted, and a bare carriage return would start a new row.
+    return safe.to_csv(index=False, lineterminator="\r\n").replace("\r\n", "\n")
 
 
 def _as_text(cell: object) -> object:

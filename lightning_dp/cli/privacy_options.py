@@ -24,9 +24,9 @@ class PrivacyOptions:
         budgets = [callback for callback in callbacks if _is_a(callback, lightning_dp.PrivacyBudget)]
 
         if self.no_privacy:
-            if _is_a(trainer["strategy"], lightning_dp.DPStrategy):
+            if _is_private(trainer["strategy"]):
                 trainer["strategy"] = "auto"
-            callbacks = [callback for callback in callbacks if not _is_ours(callback)]
+            callbacks = [c for c in callbacks if not is_privacy_callback(pkgutil.resolve_name(c["class_path"]))]
         elif self.noise_multiplier is not None:
             _private_strategy(trainer)["noise_multiplier"] = self.noise_multiplier
             callbacks = [callback for callback in callbacks if callback not in budgets]
@@ -41,18 +41,21 @@ class PrivacyOptions:
 
 
 def _private_strategy(trainer: Section) -> Section:
-    """The arguments of the config's DPStrategy, which is added if the config chose no strategy."""
+    """The arguments of the config's private strategy. DPStrategy is added if the config chose no strategy."""
     if trainer["strategy"] == "auto":
         trainer["strategy"] = {"class_path": "lightning_dp.DPStrategy", "init_args": {}}
-    if not _is_a(trainer["strategy"], lightning_dp.DPStrategy):
+    if not _is_private(trainer["strategy"]):
         raise UsageError(f"`trainer.strategy` is {trainer['strategy']!r}, but privacy needs lightning_dp.DPStrategy.")
     return trainer["strategy"]["init_args"]
+
+
+def _is_private(strategy: Section | str) -> bool:
+    return _is_a(strategy, lightning_dp.DPStrategy) or _is_a(strategy, lightning_dp.DistributedDPStrategy)
 
 
 def _is_a(entry: Section | str, base: type) -> bool:
     return isinstance(entry, dict) and issubclass(pkgutil.resolve_name(entry["class_path"]), base)
 
 
-def _is_ours(callback: Section) -> bool:
-    bases = pkgutil.resolve_name(callback["class_path"]).__mro__
-    return any(base.__module__.startswith("lightning_dp.callbacks") for base in bases)
+def is_privacy_callback(kind: type) -> bool:
+    return any(base.__module__.startswith(("lightning_dp.callbacks", "lightning_dp.strategy")) for base in kind.__mro__)

@@ -1,11 +1,12 @@
 """The files that are written while training runs."""
 
 import csv
-from typing import Any
+from typing import Any, cast
 
 import lightning as L
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
+from lightning.pytorch.loggers.logger import rank_zero_experiment
 
 from lightning_dp.cli.folder import RunFolder
 
@@ -37,7 +38,13 @@ class MetricsLog(CSVLogger):
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__(folder.path, name="", version="", flush_logs_every_n_steps=1)
-        self._experiment = _AppendingWriter(str(folder.path))
+
+    @property
+    @rank_zero_experiment
+    def experiment(self) -> ExperimentWriter:
+        if self._experiment is None:
+            self._experiment = _AppendingWriter(self.log_dir)
+        return cast(ExperimentWriter, self._experiment)
 
 
 class _AppendingWriter(ExperimentWriter):

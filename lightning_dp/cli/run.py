@@ -1,5 +1,6 @@
 """`lightning-dp run`: train, test, and say what it cost."""
 
+import contextlib
 import json
 import math
 from pathlib import Path
@@ -9,12 +10,13 @@ import lightning as L
 import torch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_dp import DPStrategy
 from lightning_dp.cli.config import RecipeCLI
 from lightning_dp.cli.errors import UsageError
-from lightning_dp.cli.folder import claim_folder
+from lightning_dp.cli.folder import RunFolder, claim_folder
 from lightning_dp.cli.privacy_options import PrivacyOptions
+from lightning_dp.cli.processes import evaluator, leave_group, refuse_spawning
 from lightning_dp.cli.progress import quiet_lightning
+from lightning_dp.strategy.base import PrivateStrategy
 
 SYNTHETIC = "The data is synthetic, so the figures say nothing about real records. Give --data.path to use yours."
 NOT_PRIVATE = "NOT PRIVATE: this model was trained without differential privacy, and carries no guarantee."
@@ -24,20 +26,21 @@ TESTS_NOT_PRIVATE = "The test figures come from protected people and are not pri
 def run(config: Path, overrides: list[str], privacy: PrivacyOptions, out: Path | None, resume: Path | None) -> None:
     if resume is not None:
         _check_resumable(resume)
-    with quiet_lightning(), claim_folder(out, config.stem, resume) as folder:
-        cli = RecipeCLI(config, overrides, privacy, folder)
-        trainer, model, data = cli.trainer, cli.model, cli.datamodule
+    with quiet_lightning(), contextlib.ExitStack() as stack:
+        cli = RecipeCLI(config, overrides, privacy, lambda: stack.enter_context(claim_folder(out, config.stem, resume)))
+        trainer, model, data, folder = cli.trainer, cli.model, cli.datamodule, cli.folder
+        refuse_spawning(trainer)
         synthetic = getattr(data, "synthetic", False)
-        if synthetic:
+        if synthetic and trainer.is_global_zero:
             print(SYNTHETIC, flush=True)
 
         trainer.fit(model, datamodule=data, ckpt_path=resume, weights_only=True)
-        trainer.save_checkpoint(folder.checkpoint)
-        figures = {name: value.item() for name, value in trainer.callback_metrics.items() if name.startswith("val_")}
-        if is_overridden("test_step", model):
-            for tested in trainer.test(model, datamodule=data, verbose=False):
-                figures.update(tested)
+        trainer.save_checkpoint(RunFolder(Path(trainer.default_root_dir)).checkpoint)
+        leave_group(trainer)
+        if not trainer.is_global_zero:
+            return
 
+        figures = _evaluate(trainer, model, data)
         guarantee, statement = _guarantee(trainer)
         if getattr(data, "tests_on_protected_units", False):
             guarantee["test_metrics_private"] = False
@@ -62,8 +65,19 @@ def _check_resumable(path: Path) -> None:
         raise UsageError(f"--ckpt_path {path} {problem}. Give the last.ckpt of an earlier run.") from error
 
 
+def _evaluate(trainer: L.Trainer, model: L.LightningModule, data: L.LightningDataModule | None) -> dict[str, float]:
+    figures = {name: value.item() for name, value in trainer.callback_metrics.items() if name.startswith("val_")}
+    tester = evaluator(trainer)
+    outcomes = []
+    if figures and tester is not trainer:
+        outcomes += tester.validate(model, datamodule=data, verbose=False)
+    if is_overridden("test_step", model):
+        outcomes += tester.test(model, datamodule=data, verbose=False)
+    return figures | {name: value for outcome in outcomes for name, value in outcome.items()}
+
+
 def _guarantee(trainer: L.Trainer) -> tuple[dict[str, Any], str]:
-    if isinstance(trainer.strategy, DPStrategy):
+    if isinstance(trainer.strategy, PrivateStrategy):
         report = trainer.strategy.report()
         return {"private": math.isfinite(report.epsilon) and not report.caveats, **report.to_dict()}, str(report)
     return {"private": False, "epsilon": None, "delta": None, "unit": None, "steps": trainer.global_step}, NOT_PRIVATE

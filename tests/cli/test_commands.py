@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +7,7 @@ import pytest
 
 
 def test_list_names_each_recipe_with_a_summary(cli):
-    assert "retinopathy  Referable diabetic retinopathy" in cli("list").out
+    assert re.search(r"^retinopathy +Diabetic retinopathy", cli("list").out, re.MULTILINE)
 
 
 def test_copy_never_overwrites(cli):
@@ -49,6 +50,8 @@ def test_a_missing_extra_gives_the_install_command(cli, monkeypatch):
         ("run retinopathy --data.path absent", "absent"),
         ("run retinopathy --data.path=", "data.path"),
         ("run retinopathy --data.batch_size 0", "data.batch_size"),
+        ("run retinopathy --data.unit eye", "unit"),
+        ("run retinopathy --model.specificity 90", "model.specificity"),
         ("run retinopathy --data.colour red", "colour"),
         ("run retinopathy --model.backbone no_such_net", "model.backbone"),
         ("run retinopathy --trainer.max_epochs many", "max_epochs"),

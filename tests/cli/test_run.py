@@ -7,7 +7,8 @@ import pytest
 import yaml
 
 from lightning_dp import PrivacyReport
-from tests.recipes.folders import deepdrid_folder, kaggle_folder
+from lightning_dp.recipes.retinopathy import FundusData
+from tests.recipes.folders import deepdrid_folder, image_files, kaggle_folder, medmnist_file
 
 BRIEF = ("--trainer.max_epochs", 2, "--data.synthetic_size", 64, "--model.image_size", 16)
 OFFLINE_BACKBONE = ("--model.backbone", "test_resnet", "--model.pretrained", "false")
@@ -34,10 +35,17 @@ def test_the_offline_default_learns_within_its_budget_and_says_it_is_synthetic(c
     folder = Path("runs/retinopathy-1")
     result = json.loads((folder / "result.json").read_text())
 
-    assert {file.name for file in folder.iterdir()} == {"config.yaml", "last.ckpt", "metrics.csv", "result.json"}
+    assert {file.name for file in folder.iterdir() if file.suffix != ".journal"} == {
+        "config.yaml",
+        "last.ckpt",
+        "metrics.csv",
+        "result.json",
+    }
     assert not any(isinstance(value, dict | list) for value in result.values())
     assert result["synthetic"] is result["private"] is True
+    assert result["unit"] == "patient"
     assert result["test_auroc"] > 0.7
+    assert "test_metrics_private" not in result
     assert 2.94 <= result["epsilon"] <= 3
     assert len(logged_epsilons(folder)) == 8
     assert logged_epsilons(folder)[-1] == pytest.approx(result["epsilon"])
@@ -53,7 +61,7 @@ def test_the_saved_config_runs_again_from_another_folder(run, monkeypatch):
     monkeypatch.chdir("out")
     second = run("config.yaml")
     assert first["synthetic"] is second["synthetic"] is False
-    assert first["units"] == second["units"] == 18
+    assert first["units"] == second["units"] == 9
     assert 4.9 <= first["epsilon"] == second["epsilon"] <= 5
 
 
@@ -75,6 +83,38 @@ def test_a_budget_that_halts_the_run_says_so_without_lightnings_tips(run, caplog
     assert run("retinopathy", *BRIEF, *fixed)["epsilon"] <= 1
     assert "halts" in caplog.text
     assert "Tip" not in caplog.text
+
+
+def test_the_often_quoted_setting_takes_some_steps_and_is_halted(run):
+    result = run("retinopathy-fixed-noise", "--data.synthetic_size", 600, "--model.image_size", 16)
+    assert result["noise_multiplier"] == 0.6
+    assert 0 < result["steps"] < 150
+    assert 2.9 < result["epsilon"] <= 3
+
+
+def test_figures_from_protected_people_are_marked_as_not_private(cli, monkeypatch):
+    monkeypatch.setattr(FundusData, "tests_on_protected_units", True, raising=False)
+    outcome = cli("run", "retinopathy", *BRIEF, "--out", "out")
+    result = json.loads(Path("out/result.json").read_text())
+    assert result["test_metrics_private"] is False
+    assert "protected people and are not private" in result["statement"]
+    assert result["statement"] in outcome.out
+
+
+def test_no_output_holds_a_patients_id(cli):
+    marker = "marker8675309"
+    image_files(Path("eyes"), *(f"{2 * (n % 2)}/{marker}{n}_{eye}.png" for n in range(8) for eye in ("left", "right")))
+    outcome = cli("run", "retinopathy", "--data.path", "eyes", *OFFLINE_BACKBONE, *BRIEF, "--out", "out")
+    assert "one patient" in outcome.out
+    assert marker not in outcome.out + outcome.err
+    assert not [file for file in Path("out").iterdir() if marker.encode() in file.read_bytes()]
+
+
+def test_a_backbone_is_trained_on_a_medmnist_file(run):
+    archive = medmnist_file(Path("eyes.npz"))
+    result = run("retinopathy", "--data.path", archive, "--model.backbone", "small_cnn", *BRIEF)
+    assert (result["unit"], result["units"]) == ("row", 12)
+    assert {"val_accuracy", "test_quadratic_kappa", "test_sensitivity_at_specificity"} <= result.keys()
 
 
 def test_no_noise_is_reported_as_not_private(run):
@@ -105,14 +145,14 @@ def test_a_second_run_never_replaces_the_first(cli):
 def test_a_resumed_run_continues_the_ledger_and_the_log(run):
     first = run("retinopathy", "--noise-multiplier", 2, *BRIEF)
     resumed = run("out/config.yaml", "--ckpt_path", "out/last.ckpt", "--trainer.max_epochs", 4)
-    assert (resumed["steps"], resumed["private_means"]) == (16, 1)
+    assert (resumed["steps"], resumed["private_means"]) == (16, 2)
     assert resumed["epsilon"] > first["epsilon"]
     assert len(set(logged_epsilons("out"))) == 4
 
 
 def test_tuning_figures_come_from_part_of_the_training_split(run):
     result = run("retinopathy", "--data.validation_fraction", 0.25, *BRIEF)
-    assert result["units"] == 48
+    assert result["units"] == 24
     assert 0 <= result["val_accuracy"] <= 1
 
 
