@@ -30,6 +30,8 @@ _DIFFERENTIATION = {torch.autograd.grad, torch.autograd.backward, Tensor.backwar
 # A weight in one of these is no larger than an activation, so writing out its gradient is the fast rule.
 _ELEMENTWISE = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "rdiv", "iadd", "isub", "imul", "idiv"}
 _ELEMENTWISE |= {"addcmul", "where", "cat", "concat", "stack", "to", "type_as", "expand_as", "setitem", "prelu"}
+# vmap joins all examples into one table for these, so a negative or too large index would reach a neighbour's rows.
+_JOINS_EXAMPLES = {"embedding", "index_fill"}
 
 
 @dataclass
@@ -131,7 +133,8 @@ class Isolation(Alone):
         if func is Tensor.__repr__ or func is Tensor.__format__:
             return "<withheld>"
         try:
-            return func(*args, **kwargs)
+            if _name(func).partition(".")[0].rstrip("_") not in _JOINS_EXAMPLES:
+                return func(*args, **kwargs)
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise

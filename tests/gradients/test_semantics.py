@@ -1,0 +1,39 @@
+"""Where the mapping could differ from running alone: indices, aliases and Python numbers."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from tests.gradients.test_layers import Wired
+from tests.helpers import FALLS_BACK, Task, assert_exact, clipped_sum, mlp
+
+may_fall_back = pytest.mark.filterwarnings(f"ignore:{FALLS_BACK}")
+
+
+def row_by_row(operation):
+    return lambda net, batch: sum(operation(net(x), index).sin().sum() for x, index in zip(*batch, strict=True))
+
+
+@may_fall_back
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda rows, index: rows.index_fill(0, index, 1.0),
+        lambda rows, index: rows.index_fill_(0, index, 1.0),
+        lambda rows, index: F.embedding(index + 1, rows, padding_idx=1),
+    ],
+)
+def test_an_index_stays_within_its_own_example(operation):
+    data = TensorDataset(torch.randn(8, 3, 4), torch.tensor([[-1], [0]] * 4))
+    assert_exact(Task(Wired(lambda m, x: m.a(x), a=mlp()), row_by_row(operation)), data)
+
+
+@may_fall_back
+def test_an_index_out_of_range_does_not_read_the_next_example():
+    indices = torch.zeros(40, 1, dtype=torch.long)
+    indices[20] = 3
+    task = Task(nn.Linear(4, 2), row_by_row(lambda rows, index: F.embedding(index, rows)))
+    with pytest.raises(IndexError):
+        clipped_sum(task, TensorDataset(torch.randn(40, 3, 4), indices), 1.0)
