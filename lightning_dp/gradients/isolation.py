@@ -26,6 +26,7 @@ from lightning_dp.gradients.torch_internals import (
 )
 
 _SHARED_WRITE = "it may write values of the batch into a tensor that outlives the step"
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _DIFFERENTIATION = {torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.register_hook}
 # A weight in one of these is no larger than an activation, so writing out its gradient is the fast rule.
 _ELEMENTWISE = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "rdiv", "iadd", "isub", "imul", "idiv"}
@@ -128,6 +129,8 @@ class Isolation(Alone):
             return args[0].detach().reshape(())
         if _name(func) == "set" and not is_mapped(args[0]):  # vmap does not guard `.data = ...`
             raise Unmappable(_SHARED_WRITE)
+        if func == _DATA:  # vmap refuses it, and a loop would give a copy, to which writes are lost
+            return args[0].detach()
         if func is Tensor.requires_grad_:
             return args[0]
         if func is Tensor.__repr__ or func is Tensor.__format__:

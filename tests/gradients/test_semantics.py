@@ -37,3 +37,12 @@ def test_an_index_out_of_range_does_not_read_the_next_example():
     task = Task(nn.Linear(4, 2), row_by_row(lambda rows, index: F.embedding(index, rows)))
     with pytest.raises(IndexError):
         clipped_sum(task, TensorDataset(torch.randn(40, 3, 4), indices), 1.0)
+
+
+def test_a_write_through_data_reaches_the_tensor():
+    def masked(net, batch):
+        scores = net(batch[0])
+        scores.data.masked_fill_(batch[0][:, :3] > 0, -3.0)
+        return scores.logsumexp(1).mean()
+
+    assert_exact(Task(mlp(), masked), TensorDataset(torch.randn(8, 4)))
