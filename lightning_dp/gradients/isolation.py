@@ -126,7 +126,10 @@ class Isolation(Alone):
 
     def _on_mapped(self, func: Any, args: tuple, kwargs: dict) -> Any:
         if func is Tensor.item:  # a tensor with no axes acts as a number, and can differ between examples
-            return args[0].detach().reshape(())
+            # A copy, since `n += 1` writes to it. Wide, since in Python True + True is 2 and integers do not wrap.
+            dtype = args[0].dtype
+            wide = torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64)
+            return args[0].detach().reshape(()).to(wide, copy=True)
         if _name(func) == "set" and not is_mapped(args[0]):  # vmap does not guard `.data = ...`
             raise Unmappable(_SHARED_WRITE)
         if func == _DATA:  # vmap refuses it, and a loop would give a copy, to which writes are lost

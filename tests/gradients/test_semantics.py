@@ -46,3 +46,20 @@ def test_a_write_through_data_reaches_the_tensor():
         return scores.logsumexp(1).mean()
 
     assert_exact(Task(mlp(), masked), TensorDataset(torch.randn(8, 4)))
+
+
+def counted_up(x):
+    count = x[0].item()
+    count += 1
+    return count * x[0]
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [counted_up, lambda x: (x[0] > 0).item() + (x[1] > 0).item(), lambda x: (x[0].abs() + 9).byte().item() * 100],
+)
+def test_item_acts_as_a_python_number(factor):
+    def loss(net, batch):
+        return sum(net(x).square().sum() * factor(x) for x in batch[0])
+
+    assert_exact(Task(mlp(), loss), TensorDataset(torch.randn(12, 4) + 0.5))
