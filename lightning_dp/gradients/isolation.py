@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_dp.gradients.alone import Alone
@@ -23,10 +24,13 @@ from lightning_dp.gradients.torch_internals import (
     unmapped,
     unwrap,
     version,
+    write_counter,
 )
 
 _SHARED_WRITE = "it may write values of the batch into a tensor that outlives the step"
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+# Whether these give a view or a copy depends on the memory layout, which the convolution rule changes.
+_VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
 _DIFFERENTIATION = {torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.register_hook}
 # A weight in one of these is no larger than an activation, so writing out its gradient is the fast rule.
 _ELEMENTWISE = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "rdiv", "iadd", "isub", "imul", "idiv"}
@@ -56,6 +60,7 @@ class Isolation(Alone):
         super().__init__()
         self._tape, self._branches, self._habits = tape, branches, habits
         self._copied_views: list[tuple[Tensor, int]] = []
+        self._has_changed_layout = False
         #: How the shared tensors of this pass were made, by the address of their memory.
         self._made: dict[int, tuple[Any, torch.Size]] = {}
 
@@ -71,6 +76,7 @@ class Isolation(Alone):
         if func in _DIFFERENTIATION:
             raise Unmappable("it computes or hooks gradients itself")
         if (mapped or trainable) and (output := self._by_rule(func, args, kwargs)) is not NotImplemented:
+            self._has_changed_layout |= self._habits.channels_last and func in (F.conv2d, F.conv_transpose2d)
             return output
         if mapped:
             return self._on_mapped(func, *(self._with_own_weights(func, args, kwargs) if trainable else (args, kwargs)))
@@ -140,18 +146,28 @@ class Isolation(Alone):
             return "<withheld>"
         try:
             if _name(func).partition(".")[0].rstrip("_") not in _JOINS_EXAMPLES:
-                return func(*args, **kwargs)
+                output = func(*args, **kwargs)
+                if self._has_changed_layout and _name(func) in _VIEW_OR_COPY:
+                    self._watch_writes(_tensors(args, kwargs)[0], output)
+                return output
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
         if func in (Tensor.view, Tensor.view_as) and self._habits.channels_last:
             # The view fails on our layout, not the user's. A copy does as well, while nobody writes to either.
             copy = (Tensor.reshape if func is Tensor.view else Tensor.reshape_as)(*args, **kwargs)
-            self._copied_views += [(whole, version(whole)) for whole in (unwrap(args[0]), unwrap(copy))]
+            self._watch_writes(args[0], copy)
             return copy
         self._unshare(_written(func, args, kwargs))
         with unmapped():
             return self._loop(func, args, kwargs)
+
+    def _watch_writes(self, source: Tensor, result: Tensor) -> None:
+        """In the user's layout, a write to one might or might not have reached the other."""
+        if is_mapped(source) and sum(length > 1 for length in source.shape) > 1:  # or else all layouts are alike
+            with unmapped():
+                counters = [write_counter(unwrap(tensor)) for tensor in (source, result)]
+            self._copied_views += [(counter, version(counter)) for counter in counters]
 
     def _unshare(self, written: list[Tensor]) -> None:
         """Start again with a copy for each example, if any of these is shared."""

@@ -60,6 +60,14 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def write_counter(tensor: Tensor) -> Tensor:
+    """An empty tensor that shares this one's `version`, but does not keep its memory alive."""
+    counter = tensor.detach()
+    if not counter.is_inference():
+        counter.data = counter.new_empty(0)
+    return counter
+
+
 def reshaped_alone(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """A view of a tensor that nothing else uses. Autograd does not track it, which keeps in-place writes cheap."""
     return torch.ops.aten._unsafe_view.default(tensor, shape)

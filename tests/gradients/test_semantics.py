@@ -63,3 +63,26 @@ def test_item_acts_as_a_python_number(factor):
         return sum(net(x).square().sum() * factor(x) for x in batch[0])
 
     assert_exact(Task(mlp(), loss), TensorDataset(torch.randn(12, 4) + 0.5))
+
+
+def write_to_flattened(image):
+    image.flatten(1)[:, ::2] = 0
+    return image
+
+
+def write_behind_reshaped(image):
+    flat = image.reshape(len(image), -1)
+    image.relu_()
+    return flat
+
+
+def write_to_contiguous(image):
+    pixels = image.permute(0, 2, 3, 1).contiguous()
+    pixels += 1
+    return pixels.flatten(1) * image.flatten(1)
+
+
+@pytest.mark.parametrize("write", [write_to_flattened, write_behind_reshaped, write_to_contiguous])
+def test_views_and_copies_of_an_image_are_as_in_the_users_layout(write):
+    net = Wired(lambda m, x: write(m.a(x)), a=nn.Conv2d(3, 4, 3))
+    assert_exact(Task(net, lambda net, batch: net(batch[0]).sin().mean()), TensorDataset(torch.randn(6, 3, 6, 6)))
