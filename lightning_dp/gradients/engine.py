@@ -74,6 +74,11 @@ class Engine:
         finally:
             self.guard.end_step(keep=keep_state and finished)
 
+    def map_again(self) -> None:
+        """The step has changed, so what kept it off the fast path may be gone."""
+        if self._unmappable and not any(map(has_backward_hooks, self._model.modules())):
+            self._one_by_one, self._unmappable = False, None
+
     def slow_spots(self) -> list[str]:
         """What is exact but slow, and what to change."""
         if self._unmappable:

@@ -1,6 +1,9 @@
 """Tries the step on a few examples before step 1, to choose its route or refuse it. Nothing is kept or quoted."""
 
+from collections.abc import Callable
+
 import numpy as np
+import torch
 from torch import nn
 from torch.utils.data import default_collate
 
@@ -22,8 +25,12 @@ def rehearse(
     physical_size: int,
 ) -> None:
     units = np.unique(np.linspace(0, population.size - 1, 32 if physical_size >= 4 else 7).astype(np.int64))
-    for part in np.array_split(units[:8], -(-8 // physical_size)):
-        engine.accumulate(map(step.ready, population.rows.examples(part)), total, keep_state=False)
+
+    def try_examples() -> None:
+        for part in np.array_split(units[:8], -(-8 // physical_size)):
+            engine.accumulate(map(step.ready, population.rows.examples(part)), total, keep_state=False)
+
+    _sparing_the_batch_axis_if_needed(try_examples, engine, step)
 
     rehearsal = Rehearsal(
         module, lambda rows: step.on_plain_batch(population.rows.batch(np.array(rows))), total.parameters
@@ -37,6 +44,24 @@ def rehearse(
         _refuse_metric_in_loss(rehearsal, rows, withholding)
     if population.batch_size > 1 or population.starts is not None:  # otherwise examples are alone without privacy too
         refuse_coupled_loss(rehearsal, rows, pad_alike=population.rows.collate is not default_collate)
+
+
+def _sparing_the_batch_axis_if_needed(attempt: Callable[[], None], engine: Engine, step: UserStep) -> None:
+    """Code written for real batches often fails on a batch of one only because of a bare `squeeze()`."""
+    try:
+        return attempt()
+    except (PrivacyError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
+        step.keeps_first_axis = True
+        engine.map_again()
+    try:
+        return attempt()
+    except PrivacyError:
+        raise
+    except Exception:
+        step.keeps_first_axis = False
+    return attempt()  # that was not the cause, so show the step's own error
 
 
 def _refuse_stalled_state(rehearsal: Rehearsal, rows: list[int]) -> None:

@@ -1,5 +1,6 @@
 """The user's side of a step: the batch-transfer hooks and `training_step`."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from lightning_dp.gradients.engine import Group
 from lightning_dp.gradients.examples import map_leaves
+from lightning_dp.gradients.squeezing import KeepFirstAxis
 from lightning_dp.strategy.lightning_internals import batch_hook
 
 
@@ -24,6 +26,8 @@ class UserStep:
         self._after = batch_hook(trainer, "on_after_batch_transfer")
         #: What `training_step` takes after the batch.
         self.arguments: tuple[Any, ...] = ()
+        #: Whether a bare `squeeze()` spares the first axis. Settled before step 1.
+        self.keeps_first_axis = False
 
     def ready(self, examples: Group) -> Group:
         """Do for all examples at once what involves no user code."""
@@ -31,7 +35,8 @@ class UserStep:
         return examples if self._before or self._transfer else examples.map_tensors(self._move)
 
     def __call__(self, batch: Any, is_mapped: bool) -> Any:
-        return self._training_step(self._transferred(batch, is_mapped), *self.arguments)
+        with KeepFirstAxis() if self.keeps_first_axis else contextlib.nullcontext():
+            return self._training_step(self._transferred(batch, is_mapped), *self.arguments)
 
     def on_plain_batch(self, batch: Any) -> Any:
         return self(self._convert(batch), is_mapped=False)
