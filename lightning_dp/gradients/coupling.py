@@ -19,10 +19,10 @@ from lightning_dp.gradients.arithmetic import ieee_float32, precise
 from lightning_dp.gradients.engine import plain_gradient
 from lightning_dp.gradients.seeding import seeded
 from lightning_dp.gradients.state import StateGuard
-from lightning_dp.gradients.torch_internals import plain_execution
+from lightning_dp.gradients.torch_internals import plain_execution, replaced
 
 _SKETCH = 1021
-_DIVISIONS = (Tensor.__truediv__, Tensor.div, torch.div)
+_DIVISIONS = {"truediv", "itruediv", "idiv", "div", "divide", "true_divide"}
 
 
 class _Additive(Alone):
@@ -33,6 +33,8 @@ class _Additive(Alone):
         self._device = device
         #: The relative error to expect in a gradient. Convolutions on an accelerator run in TF32 by default.
         self.rounding = 1e-5 if device.type == "cpu" else 1e-3
+        #: Off where losses are compared, since a divisor may be the very counter that is looked for.
+        self.drops_divisors = True
 
     def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
         if func is F.dropout:
@@ -43,7 +45,11 @@ class _Additive(Alone):
             kwargs = {**kwargs, "reduction": "sum"}
         elif func in (Tensor.mean, torch.mean) and len(args) == 1 and not kwargs and args[0].requires_grad:
             return args[0].sum()
-        elif func in _DIVISIONS and _is_normaliser(*args):
+        elif func in (Tensor.nanmean, torch.nanmean) and len(args) == 1 and not kwargs:
+            return args[0].nansum()
+        elif func is F.rrelu:  # it draws only for negative inputs, so one example shifts the others' random numbers
+            kwargs = {**kwargs, "training": False}
+        elif self.drops_divisors and getattr(func, "__name__", "").strip("_") in _DIVISIONS and _is_normaliser(*args):
             return args[0]
         with torch.autocast(self._device.type, enabled=False):
             output = func(*args, **kwargs)
@@ -57,9 +63,14 @@ class _Additive(Alone):
         return super().__torch_function__(func, types, args, kwargs)
 
 
-def _is_normaliser(numerator: Any, denominator: Any = None) -> bool:
-    both = isinstance(numerator, Tensor) and isinstance(denominator, Tensor)
-    return both and numerator.dim() == denominator.dim() == 0 and numerator.requires_grad > denominator.requires_grad
+def _is_normaliser(numerator: Any = None, denominator: Any = None) -> bool:
+    """Whether a loss, or one sum for each task, is divided by a count or a total weight."""
+    if not isinstance(numerator, Tensor) or numerator.grad_fn is None:
+        return False
+    if not isinstance(denominator, Tensor):
+        return numerator.dim() == 0 and isinstance(denominator, int | float)
+    is_total = numerator.dim() == 0 or (numerator.dim() == 1 and numerator.grad_fn.name().startswith("Sum"))
+    return is_total and numerator.shape == denominator.shape and not denominator.requires_grad
 
 
 class Rehearsal:
@@ -88,7 +99,7 @@ class Rehearsal:
 
     def last_loss(self, *batches: Sequence[int]) -> float:
         """The loss of the last batch, when they run in turn."""
-        with self._trial():
+        with self._trial(), replaced(self.mode, "drops_divisors", False):
             loss = [loss_in(self._run(rows, seed=0)) for rows in batches][-1]
             return 0.0 if loss is None else float(loss.detach())
 

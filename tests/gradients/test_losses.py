@@ -134,3 +134,24 @@ def test_a_loss_with_its_own_noise_is_not_taken_for_coupled():
     trainer = quiet_trainer()
     trainer.fit(Task(mlp(), variational), DataLoader(table(), batch_size=16))
     assert trainer.strategy.report().steps == 4
+
+
+MASKED_MEANS = {
+    "by a number": lambda errors, mask: (errors * mask).sum() / max(mask.sum().item(), 1),
+    "in place": lambda errors, mask: (errors * mask).sum().div_(mask.sum() + 1),
+    "for each task": lambda errors, mask: ((errors * mask).sum(0) / mask.sum(0).clamp(min=1)).mean(),
+    "nanmean": lambda errors, mask: errors.where(mask, torch.nan).nanmean(),
+}
+
+
+@pytest.mark.parametrize("name", MASKED_MEANS)
+def test_a_masked_mean_beside_another_term_is_not_taken_for_coupled(name):
+    def two_tasks(net, batch):
+        return classify(net, batch) + MASKED_MEANS[name](net(batch[0]).square(), batch[0][:, :3] > 0)
+
+    assert_exact(Task(mlp(), two_tasks), table(32))
+
+
+@pytest.mark.filterwarnings("ignore:Private gradients are exact but fall back")
+def test_random_slopes_are_not_taken_for_coupling():
+    quiet_trainer().fit(Task(nn.Sequential(mlp(), nn.RReLU())), DataLoader(table(), batch_size=16))
