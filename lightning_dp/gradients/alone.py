@@ -23,9 +23,20 @@ _MAX_NORM = (
     "Remove `max_norm`; renormalise the whole table in `on_train_batch_end` if you need to."
 )
 
+
+def _uses_the_batch(args: tuple, options: dict) -> bool:
+    """Not if it keeps no statistics and has one row, as in timm's weight standardisation.
+
+    A real BatchNorm layer with no buffers is refused by the start-up check, which gives it several rows.
+    """
+    input, running_mean, running_var = args[:3]
+    keeps_nothing = running_mean is None and running_var is None
+    return options["training"] and not (keeps_nothing and input.dim() > 2 and len(input) == 1)
+
+
 # torch.nn.functional hands its options to a mode as keywords.
 _REFUSALS: dict[Any, tuple[Callable[[tuple, dict], bool], str]] = {
-    F.batch_norm: (lambda _, options: options["training"], BATCH_STATISTICS),
+    F.batch_norm: (_uses_the_batch, BATCH_STATISTICS),
     torch.batch_norm: (lambda args, options: args[5] if len(args) > 5 else options["training"], BATCH_STATISTICS),
     F.instance_norm: (lambda _, o: o["use_input_stats"] and o["running_mean"] is not None, _RUNNING_STATISTICS),
     F.embedding: (lambda _, options: options["max_norm"] is not None, _MAX_NORM),

@@ -177,10 +177,11 @@ def batch_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
+    training: bool = False,
     **_: Any,
 ) -> Any:
-    """In eval mode. Training mode is refused before it gets here."""
-    if not all_shared(running_mean, running_var):
+    """In eval mode only: on a whole batch, training mode would mix examples."""
+    if training or not all_shared(running_mean, running_var):
         return NotImplemented
 
     def layer(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
