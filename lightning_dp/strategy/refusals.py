@@ -65,6 +65,11 @@ def refuse_trainer_settings(trainer: Trainer) -> None:
 
 def refuse_model_settings(trainer: Trainer) -> None:
     module = trainer.lightning_module
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        _refuse_if(
+            nn.parameter.is_lazy(tensor),
+            f"`{name}` belongs to a lazy layer and has no shape yet. Run the model once on made-up input first.",
+        )
     for kind, message in _OPTIMIZERS.items():
         _refuse_if(any(isinstance(optimizer, kind) for optimizer in trainer.optimizers), message)
     _refuse_if(
@@ -77,10 +82,6 @@ def refuse_model_settings(trainer: Trainer) -> None:
 def refuse_parameters(module: nn.Module, trainable: list[Tensor]) -> None:
     _refuse_if(not trainable, "The model has no trainable parameter. Set `requires_grad` on those to train.")
     for name, parameter in module.named_parameters():
-        _refuse_if(
-            nn.parameter.is_lazy(parameter),
-            f"`{name}` belongs to a lazy layer and has no shape yet. Run the model once on made-up input first.",
-        )
         _refuse_if(
             parameter.requires_grad and parameter.is_complex(),
             f"`{name}` is complex. Store it as real numbers, and use `torch.view_as_complex` in `forward`.",

@@ -126,3 +126,8 @@ def test_a_million_row_table_is_never_written_out_for_each_example_and_every_row
     data = TensorDataset(torch.randint(1000, (4096,)), torch.randint(3, (4096,)))
     quiet_trainer().fit(Task(net), DataLoader(data, batch_size=4096))
     assert net[0].weight.grad.abs().amax(1).min() > 0
+
+
+def test_a_lazy_layer_is_refused_with_its_remedy():
+    with pytest.raises(PrivacyError, match="lazy layer"):
+        quiet_trainer().fit(Task(nn.LazyLinear(3)), DataLoader(table(), batch_size=8))
