@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from lightning_dp.gradients.clipping import ClippedSum, Gradient
 from lightning_dp.gradients.examples import Examples
 from lightning_dp.gradients.isolation import Habits, Isolation, Retry
 from lightning_dp.gradients.replay import Replay, StepInputs
+from lightning_dp.gradients.seeding import python_seeded
 from lightning_dp.gradients.state import StateGuard
 from lightning_dp.gradients.tape import Tape, Unmappable
 from lightning_dp.gradients.torch_internals import has_backward_hooks, mapping, plain_execution, unmapped
@@ -42,6 +44,7 @@ class Engine:
         self._unmappable: str | None = None
         self._splits_finely = self._units_branch_at_random = False
         self._unit_sum: UnitSum | None = None
+        self._python_seed = 0
         self._replay: Replay | None = None
         #: Placeholders for what the step returns beside its loss.
         self.extra_outputs: dict[str, Any] = {}
@@ -59,6 +62,7 @@ class Engine:
     def accumulate(self, groups: Iterable[Group], total: ClippedSum, keep_state: bool = True) -> None:
         """Add one logical batch to `total`."""
         self.guard.begin_step()
+        self._python_seed = random.getrandbits(63)
         if not keep_state:
             self.guard.copy_values(include_weights=False)
         finished = False
@@ -172,7 +176,10 @@ class Engine:
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
-            yield
+            # A pass shares its Python and NumPy draws. All passes must get the same ones, or else one record, by
+            # changing how the batch is split, would change what the others draw.
+            with python_seeded(self._python_seed):
+                yield
         except PrivacyError:
             with contextlib.suppress(PrivacyError):  # the first refusal names the cause
                 self.guard.end_pass()

@@ -16,15 +16,25 @@ _numpy_random: Any = np.random  # its stubs leave out the functions that swap th
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators of torch, NumPy and Python, and put them back afterwards."""
-    of_torch, of_numpy, of_python = Randomness(device), _numpy_random.get_bit_generator(), random.getstate()
+    of_torch = Randomness(device)
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+    try:
+        with python_seeded(seed):
+            yield
+    finally:
+        of_torch.restore()
+
+
+@contextlib.contextmanager
+def python_seeded(seed: int) -> Iterator[None]:
+    """The same for NumPy and Python alone."""
+    of_numpy, of_python = _numpy_random.get_bit_generator(), random.getstate()
     _numpy_random.set_bit_generator(np.random.PCG64(seed))
     random.seed(seed)
     try:
         yield
     finally:
-        of_torch.restore()
         _numpy_random.set_bit_generator(of_numpy)
         random.setstate(of_python)
