@@ -43,6 +43,11 @@ LOSSES = {
     "one-hot": lambda net, batch: F.binary_cross_entropy_with_logits(net(batch[0]), F.one_hot(batch[1], 3) * 1.0),
     "squared error": lambda net, batch: F.mse_loss(net(batch[0]), batch[0][:, :3]),
     "root of a mean": lambda net, batch: F.mse_loss(net(batch[0]), batch[0][:, :3]).sqrt(),
+    "distillation": lambda net, batch: F.kl_div(
+        net(batch[0]).log_softmax(1), batch[0][:, :3].softmax(1), reduction="batchmean"
+    ),
+    "ranking": lambda net, batch: F.margin_ranking_loss(net(batch[0]), batch[0][:, :3], batch[0][:, 1:].sign(), 2.0),
+    "soft margin": lambda net, batch: F.soft_margin_loss(net(batch[0]), batch[0][:, :3].sign(), reduction="none"),
     "L2 term": lambda net, batch: classify(net, batch) + 0.1 * l2(net),
     "L2 terms, one by one": l2_added_one_by_one,
     "L2 term alone": lambda net, batch: l2(net),

@@ -31,6 +31,21 @@ def _classification_loss(
 RULES.update({loss: partial(_classification_loss, loss) for loss in (F.cross_entropy, F.nll_loss)})
 
 
+def _pointwise_loss(loss: Callable[..., Tensor], tape: Tape, *operands: Any, reduction: str, **options: Any) -> Any:
+    """For losses that vmap has no rule for."""
+    if options["size_average"] is not None or options["reduce"] is not None:
+        return NotImplemented
+    if not operands[0].dim() or any(operand.shape != operands[0].shape for operand in operands):
+        return NotImplemented
+    each = loss(*map(tape.whole, operands), reduction="none", **options)
+    if reduction == "batchmean":
+        return tape.mapped(each.flatten(1).sum(1) / len(operands[0]))
+    return tape.mapped(each if reduction == "none" else getattr(each.flatten(1), reduction)(1))
+
+
+RULES.update({loss: partial(_pointwise_loss, loss) for loss in (F.kl_div, F.margin_ranking_loss, F.soft_margin_loss)})
+
+
 def _pool(pool: Callable[..., Any], rank: int, tape: Tape, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if input.dim() != rank + 2 or kwargs.get("return_indices"):
         return NotImplemented
