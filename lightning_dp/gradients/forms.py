@@ -131,13 +131,21 @@ class Outer(Form):
 
     def norms(self) -> Norms:
         if self.left.shape[1] == 1:
-            return Norms(squared_norms(self.left[:, 0]) * squared_norms(self.right[:, 0]))
+            of_left, of_right = squared_norms(self.left[:, 0]), squared_norms(self.right[:, 0])
+            return Norms(of_left * of_right, self._underflow(of_left + of_right))
         if self._suits_kernels():
             return Norms.of_gram_products(*kernels.outer.norms(self.left, self.right))
         left, right = precise(self.left), precise(self.right)
-        pairs = (left @ left.mT).mul_(right @ right.mT)
+        of_left, of_right = left @ left.mT, right @ right.mT
+        underflow = self._underflow((of_left.diagonal(dim1=1, dim2=2) + of_right.diagonal(dim1=1, dim2=2)).sum(1))
+        pairs = of_left.mul_(of_right)
         lengths = pairs.diagonal(dim1=1, dim2=2).sqrt().sum(1)
-        return Norms.of_gram_products(pairs.sum((1, 2)), pairs.abs_().sum((1, 2)), lengths)
+        return Norms.of_gram_products(pairs.sum((1, 2)), pairs.abs_().sum((1, 2)) + underflow, lengths)
+
+    def _underflow(self, squares: Tensor) -> Tensor:
+        """As `terms`: what is missed if one factor's squares round to zero while the other's are huge."""
+        limits, (_, positions, rows) = torch.finfo(squares.dtype), self.left.shape
+        return squares * (positions * max(rows, self.right.shape[2]) * limits.tiny / limits.eps)
 
     def _suits_kernels(self) -> bool:
         return kernels.on_tensor_cores(self.left, self.right) and self.left.shape[1] >= 8

@@ -153,3 +153,10 @@ def test_the_norm_of_millions_of_numbers_is_accurate():
     net = Wired(lambda m, x: (m.a * x).sum(), a=nn.Parameter(torch.zeros(4_000_000)))
     total = clipped_sum(Task(net, lambda net, batch: net(batch[0])), TensorDataset(torch.full((1, 1), 0.37)), 1.0)
     assert total.norm() == pytest.approx(1, abs=2e-5)
+
+
+@pytest.mark.parametrize("positions", [1, 2])
+def test_a_huge_input_with_a_vanishing_gradient_cannot_underflow_past_the_clip(positions):
+    task = Task(nn.Linear(4, 64, bias=False), lambda net, batch: net(batch[0]).sum() * 2e-23)
+    moved = clipped_sum(task, TensorDataset(torch.full((1, positions, 4), 5e18)), 1e-5).norm()
+    assert moved == pytest.approx(1e-5, rel=1e-4)
