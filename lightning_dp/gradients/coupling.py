@@ -159,5 +159,6 @@ def refuse_coupled_loss(rehearsal: Rehearsal, rows: Sequence[int], pad_alike: bo
                     "The loss couples examples: one example's gradient depends on the others in its batch, as with a "
                     "contrastive or Cox loss, mixup, or scaling by batch statistics. Private training runs each "
                     "example alone, where such a loss degenerates. Use a loss that is a sum or mean over examples, "
-                    "or make each dataset item hold all that its loss needs, from one person only."
+                    "such as Dice for each image or a squared norm, or make each dataset item hold all that its loss "
+                    "needs, from one person only."
                 )

@@ -99,7 +99,7 @@ class Engine:
         ]
         if self._habits.looped:
             operations = ", ".join(f"`{name}`" for name in sorted(self._habits.looped))
-            spots.append(f"{operations} ran in a loop over examples. Prefer masks to shapes that depend on data.")
+            spots.append(f"{operations} ran in a loop over examples. If a shape depends on data, use a mask instead.")
         if self._splits_finely:
             spots.append(
                 "The batch splits into many small ones, because code branches on its values. Use `torch.where`."
@@ -213,7 +213,7 @@ class Engine:
         return gradients
 
     def _add_one_by_one(self, examples: Examples, rows: Sequence[int], total: ClippedSum) -> None:
-        self.guard.data_was_read(include_weights=True)
+        self.guard.data_was_read()
         for row in rows:
             try:
                 with self._guarded():

@@ -15,6 +15,9 @@ from torch import Tensor
 from lightning_dp.gradients import kernels
 from lightning_dp.gradients.arithmetic import add_product, precise, squared_norms
 
+# In one factor of one example.
+_MOST_NUMBERS = 2**34
+
 
 class Norms(NamedTuple):
     squared: Tensor
@@ -22,9 +25,15 @@ class Norms(NamedTuple):
     terms: Tensor | None = None
 
     @classmethod
-    def of_gram_products(cls, total: Tensor, absolute: Tensor, lengths: Tensor) -> "Norms":
+    def of_gram_products(cls, total: Tensor, absolute: Tensor, lengths: Tensor, squares: Tensor) -> "Norms":
         """`lengths` is Σₜ‖leftₜ‖‖rightₜ‖. Its square counts for less: it needs every pair to round the same way."""
-        return cls(total, torch.addcmul(absolute, lengths, lengths, value=1 / 32))
+        return cls(total, _underflow(squares).add_(absolute).addcmul_(lengths, lengths, value=1 / 32))
+
+
+def _underflow(squares: Tensor) -> Tensor:
+    """As `terms`, from both factors' squares: what is missed if one's round to zero while the other's are huge."""
+    limits = torch.finfo(squares.dtype)
+    return squares * (_MOST_NUMBERS * limits.tiny / limits.eps)
 
 
 class Factors(NamedTuple):
@@ -132,20 +141,15 @@ class Outer(Form):
     def norms(self) -> Norms:
         if self.left.shape[1] == 1:
             of_left, of_right = squared_norms(self.left[:, 0]), squared_norms(self.right[:, 0])
-            return Norms(of_left * of_right, self._underflow(of_left + of_right))
+            return Norms(of_left * of_right, _underflow(of_left + of_right))
         if self._suits_kernels():
             return Norms.of_gram_products(*kernels.outer.norms(self.left, self.right))
         left, right = precise(self.left), precise(self.right)
         of_left, of_right = left @ left.mT, right @ right.mT
-        underflow = self._underflow((of_left.diagonal(dim1=1, dim2=2) + of_right.diagonal(dim1=1, dim2=2)).sum(1))
+        squares = (of_left.diagonal(dim1=1, dim2=2) + of_right.diagonal(dim1=1, dim2=2)).sum(1)
         pairs = of_left.mul_(of_right)
         lengths = pairs.diagonal(dim1=1, dim2=2).sqrt().sum(1)
-        return Norms.of_gram_products(pairs.sum((1, 2)), pairs.abs_().sum((1, 2)) + underflow, lengths)
-
-    def _underflow(self, squares: Tensor) -> Tensor:
-        """As `terms`: what is missed if one factor's squares round to zero while the other's are huge."""
-        limits, (_, positions, rows) = torch.finfo(squares.dtype), self.left.shape
-        return squares * (positions * max(rows, self.right.shape[2]) * limits.tiny / limits.eps)
+        return Norms.of_gram_products(pairs.sum((1, 2)), pairs.abs_().sum((1, 2)), lengths, squares)
 
     def _suits_kernels(self) -> bool:
         return kernels.on_tensor_cores(self.left, self.right) and self.left.shape[1] >= 8
@@ -180,44 +184,42 @@ class Rows(Form):
 
     ids: Tensor
     values: Tensor
-    table_rows: int
+    shape: tuple[int, ...]
 
     def cheapest(self) -> Form:
         """Add up repeated ids within each example. What is left is the gradient itself, so nothing can cancel."""
-        size, positions, width = self.values.shape
+        _, positions, width = self.values.shape
         if positions == 1:
             return self
-        if positions >= self.table_rows:
+        if positions >= self.shape[0]:
             return Dense(self.written_out())
         ordered, order = self.ids.sort(dim=1)
         ranks = (ordered.diff(dim=1, prepend=ordered[:, :1]) != 0).cumsum(1)
-        slots = Rows(torch.empty_like(ranks).scatter_(1, order, ranks), self.values, positions)
+        slots = Rows(torch.empty_like(ranks).scatter_(1, order, ranks), self.values, (positions, width))
         ids = torch.zeros_like(ordered).scatter_(1, ranks, ordered)
-        return Rows(ids, slots.written_out().view(size, positions, width), self.table_rows)
+        return Rows(ids, slots.written_out(), self.shape)
 
     def norms(self) -> Norms:
         return Norms(squared_norms(self.values.flatten(1)))
 
     def add_to(self, total: Tensor, factors: Factors) -> None:
-        total.index_add_(0, self.ids.flatten(), factors.scale(self.values).flatten(0, 1))
+        total.index_add_(0, self.ids.flatten(), factors.scale(self.values).reshape(-1, *self.shape[1:]))
 
     def select(self, rows: Tensor | slice) -> Form:
-        return Rows(self.ids[rows], self.values[rows], self.table_rows)
+        return Rows(self.ids[rows], self.values[rows], self.shape)
 
     def pooled(self, members: Members) -> Form:
-        return Rows(
-            members.gather(self.ids).flatten(1), members.gather_real(self.values).flatten(1, 2), self.table_rows
-        )
+        return Rows(members.gather(self.ids).flatten(1), members.gather_real(self.values).flatten(1, 2), self.shape)
 
     def written_out(self) -> Tensor:
         values = precise(self.values)
         size, _, width = values.shape
-        starts = torch.arange(size, device=values.device)[:, None] * self.table_rows
-        tables = values.new_zeros(size * self.table_rows, width)
-        return tables.index_add_(0, (self.ids + starts).flatten(), values.flatten(0, 1)).view(size, -1, width)
+        starts = torch.arange(size, device=values.device)[:, None] * self.shape[0]
+        tables = values.new_zeros(size * self.shape[0], width)
+        return tables.index_add_(0, (self.ids + starts).flatten(), values.flatten(0, 1)).view(size, *self.shape)
 
     def dot(self, direction: Tensor) -> Tensor:
-        return (direction[self.ids] * self.values).sum((1, 2))
+        return (direction[self.ids].reshape(self.values.shape) * self.values).sum((1, 2))
 
 
 @dataclass
@@ -288,7 +290,7 @@ def combine(uses: Sequence[Form]) -> Form:
     if outers := [use for use in uses if isinstance(use, Outer)]:
         parts.append(Outer(_join([o.left for o in outers]), _join([o.right for o in outers])).cheapest())
     if rows := [use for use in uses if isinstance(use, Rows)]:
-        parts.append(Rows(_join([r.ids for r in rows]), _join([r.values for r in rows]), rows[0].table_rows).cheapest())
+        parts.append(Rows(_join([r.ids for r in rows]), _join([r.values for r in rows]), rows[0].shape).cheapest())
     parts += [use for use in uses if not isinstance(use, Outer | Rows)]
     if len(parts) == 1:
         return parts[0]

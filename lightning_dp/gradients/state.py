@@ -92,10 +92,10 @@ class StateGuard:
         self._has_read = False
         self._outer_error = sys.exception()
 
-    def data_was_read(self, include_weights: bool = False) -> None:
+    def data_was_read(self) -> None:
         """From now on, data can be written through plain Python values, so keep copies to compare with."""
         self._has_read = True
-        self.copy_values(include_weights)
+        self.copy_values(include_weights=True)
 
     def copy_values(self, include_weights: bool) -> None:
         for tensor in self._tensors:

@@ -135,6 +135,15 @@ LAYERS = {
     "embedding, one id": (lambda: nn.Embedding(9, 4), ids()),
     "embedding, repeated ids": (lambda: nn.Embedding(9, 4, padding_idx=1), ids(7, below=4)),
     "embedding, scaled by frequency": (lambda: nn.Embedding(9, 4, scale_grad_by_freq=True), ids(7, below=4)),
+    "indexed tables": (
+        lambda: Wired(
+            lambda m, x: m.a[x - 4] + m.b[x][..., None] + m.c[x[:, 0]].sum(1, keepdim=True),
+            a=weight(9, 4),
+            b=weight(9),
+            c=weight(9, 2, 4),
+        ),
+        ids(3),
+    ),
     "embedding, sparse": (lambda: nn.Embedding(9, 4, sparse=True), ids(3)),
     "broadcast positions": (
         lambda: Wired(lambda m, x: x + m.a(torch.arange(ROWS, device=x.device)), a=nn.Embedding(9, 4)),

@@ -59,6 +59,7 @@ WRITES = {
     "through a Python number": lambda m, x: m.seen.fill_(float(x.max())),
     "through item": lambda m, x: m.seen.fill_(x.max().item()),
     "under a condition": lambda m, x: m.seen.add_(1) if x.sum() != 0 else None,
+    "into a weight, past torch": lambda m, x: m.a.bias.detach().numpy().fill(float(x.sum())),
     "into a weight": lambda m, x: m.a.bias.data.copy_(x[0, :3]),
     "into a frozen weight": lambda m, x: m.frozen.data.add_(float(x.max())),
 }

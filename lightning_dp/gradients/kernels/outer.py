@@ -87,13 +87,17 @@ def _norms(
     )
     if row <= column:  # both Gram matrices are symmetric
         first, second = row * TILE + tl.arange(0, TILE), column * TILE + tl.arange(0, TILE)
-        pairs = _gram(left, example, first, second, POSITIONS, LEFT, STEP)
-        pairs *= _gram(right, example, first, second, POSITIONS, RIGHT, STEP)
+        of_left = _gram(left, example, first, second, POSITIONS, LEFT, STEP)
+        of_right = _gram(right, example, first, second, POSITIONS, RIGHT, STEP)
+        pairs = of_left * of_right
         copies = tl.where(row == column, 1.0, 2.0)
-        diagonal = tl.sum(tl.where(first[:, None] == second[None, :], pairs, 0.0), 1)
-        tl.atomic_add(sums + example * 3, copies * tl.sum(pairs), sem="relaxed")
-        tl.atomic_add(sums + example * 3 + 1, copies * tl.sum(tl.abs(pairs)), sem="relaxed")
-        tl.atomic_add(sums + example * 3 + 2, tl.sum(tl.sqrt(diagonal)), sem="relaxed")
+        tl.atomic_add(sums + example * 4, copies * tl.sum(pairs), sem="relaxed")
+        tl.atomic_add(sums + example * 4 + 1, copies * tl.sum(tl.abs(pairs)), sem="relaxed")
+        if row == column:
+            diagonal = first[:, None] == second[None, :]
+            lengths = tl.sqrt(tl.sum(tl.where(diagonal, pairs, 0.0), 1))
+            tl.atomic_add(sums + example * 4 + 2, tl.sum(lengths), sem="relaxed")
+            tl.atomic_add(sums + example * 4 + 3, tl.sum(tl.where(diagonal, of_left + of_right, 0.0)), sem="relaxed")
 
 
 @triton.jit
@@ -165,11 +169,11 @@ def _edge(length: int, most: int) -> int:
 
 
 def norms(left: Tensor, right: Tensor, window: Window | None = None) -> tuple[Tensor, ...]:
-    """For each example, over the products of the two Gram matrices: the sum, the absolute sum, and Σ √diagonal."""
+    """The arguments of `Norms.of_gram_products`."""
     size, positions, _ = left.shape
     window = window or Window.of_matrix(*right.shape[1:])
     most, step, warps, stages = TUNE.get("norms", (64, 64, 4, 3))
-    sums, tile = torch.zeros(size, 3, device=left.device), _edge(positions, most)
+    sums, tile = torch.zeros(size, 4, device=left.device), _edge(positions, most)
     grid = (size * triton.cdiv(positions, tile) ** 2,)
     _norms[grid](
         left.contiguous(),

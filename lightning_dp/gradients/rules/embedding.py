@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_dp.gradients.forms import Rows
 from lightning_dp.gradients.rules.registry import all_shared, decomposition, rule
 from lightning_dp.gradients.tape import Tape
+from lightning_dp.gradients.torch_internals import is_mapped, reshaped_alone
 
 
 @rule(F.embedding)
@@ -26,14 +27,25 @@ def embedding(
 
     def of_weight(grad: Tensor, ids: Tensor) -> Rows:
         ids = ids.reshape(size, -1).long()
-        values = grad.reshape(*ids.shape, grad.shape[-1])
+        values = grad.reshape(*ids.shape, weight[0].numel())
         if padding_idx is not None:
             values = values.masked_fill((ids == padding_idx % table_rows)[..., None], 0)
         if scale_grad_by_freq:
             values = values / (ids[:, :, None] == ids[:, None, :]).sum(2, keepdim=True)
-        return Rows(ids, values, table_rows)
+        return Rows(ids, values, weight.shape)
 
-    return tape.mapped(tape.record(F.embedding(whole, weight.detach()), [(weight, of_weight)], whole))
+    output = weight.detach().index_select(0, whole.flatten())
+    output = tape.record(output, [(weight, of_weight)], whole)
+    return tape.mapped(reshaped_alone(output, (*whole.shape, *weight.shape[1:])))
+
+
+@rule(Tensor.__getitem__)
+def indexed_table(tape: Tape, table: Tensor, ids: Any) -> Any:
+    is_look_up = type(ids) is Tensor and ids.dtype in (torch.int32, torch.int64) and all_shared(table)
+    if not is_look_up or not table.requires_grad or not is_mapped(ids):
+        return NotImplemented
+    whole = tape.whole(ids)
+    return embedding(tape, tape.mapped(whole.where(whole >= 0, whole + len(table))), table)
 
 
 @decomposition(F.embedding_bag)
