@@ -23,7 +23,7 @@ from .records import BUCKETS, NO_CATEGORY, Schema
 from .scaling import ROUNDS, Scaling, default_budget_share
 
 # The sizes of the inputs against each other decide how they share an example's clipped gradient.
-NUMBER_SIZE, DISTANCE_SIZE, CATEGORY_SIZE = 0.5, 0.375, 0.5
+NUMBER_SIZE, DISTANCE_SIZE, CATEGORY_SIZE = 0.5, 0.3, 0.5
 TYPICAL_DISTANCE = 1.0
 FIRST_LOGIT = -4.0  # from even odds, the first steps would all go to learning that fraud is rare
 
@@ -49,7 +49,7 @@ class FraudDetector(L.LightningModule):
     def __init__(
         self,
         learning_rate: float = 0.1,
-        weight_decay: float = 0.05,
+        weight_decay: float = 0.1,
         positive_weight: float = 5.0,
         shrinkage: float = 1.5,
         scaling_budget_share: float | None = None,

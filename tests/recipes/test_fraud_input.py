@@ -1,0 +1,149 @@
+import gzip
+import math
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+
+from lightning_dp.recipes.errors import RecipeError
+from lightning_dp.recipes.fraud import PaymentData, files
+from lightning_dp.recipes.fraud.cells import read_cells
+from lightning_dp.recipes.fraud.scaling import Scaling
+
+CLEAN = "customer_id,amount,shop,is_fraud\n7,1234.5,Fuel,0\n7,,café,1\n8,-0.25,,0\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, name="table.csv", **options):
+        (path := tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return PaymentData(str(path), **{"test_fraction": 0, **options})
+
+    return load
+
+
+def cells(*texts, decimal=None):
+    return read_cells(files.Table.of("table", pa.table({"x": texts})), "x", decimal)
+
+
+def assert_same(data, other):
+    assert data.schema == other.schema
+    np.testing.assert_equal(vars(data.records["training"]), vars(other.records["training"]))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\ufeffCustomer ID;Amount;Shop;isFraud\r\n7;1.234,50;FUEL;no\r\n7;N/A;Café;yes\r\n8;-0,25;;no\r\n",
+        'Fraud,,,\n\nshop,is_fraud,amount,customer_id\nfuel,False,"$1,234.50",7.0\n,,,\ncafé,True,,7\nNULL,0.0,(0.25),8',
+        ",id,customer_id,amount,shop,is_fraud\n0,a,7,1234.5,Fuel,0\n1,b,7,,café,1\n2,c,8,-0.25,,0\n",
+    ],
+)
+def test_a_table_reads_the_same_however_it_was_saved(load, content):
+    assert_same(load(content), load(CLEAN))
+
+
+def test_gzip_parquet_and_a_folder_read_as_the_csv_does(load, tmp_path):
+    clean = load(CLEAN)
+    assert_same(PaymentData(str(tmp_path), test_fraction=0), clean)
+    assert_same(load(gzip.compress(CLEAN.encode()), "table.csv.gz"), clean)
+    assert_same(load(pd.read_csv(tmp_path / "table.csv").to_parquet(), "table.parquet"), clean)
+    with pytest.raises(RecipeError, match="must hold one CSV or Parquet file"):
+        PaymentData(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("a,outcome\n1,legit\n2,fraud\n", {}, "give `--data.label COLUMN`"),
+        ("2.5,fraud\n1.5,legit\n", {}, "looks like a row"),
+        ("a,label,class\n1,0,0\n", {}, "Any of `label`, `class` may be the label"),
+        ("a,label\n1,0\n2,\n", {}, "line 3: `label` is empty"),
+        ("a,label\n1,0\n2,2\n", {}, "line 3: `label` is '2'.*--data.positive"),
+        ("a,label\n1,good\n", {"positive": "bad"}, "`data.positive` is 'bad'"),
+        ("user,a,label\n,1,0\n", {}, "line 2: `user` is empty.*--data.unit row"),
+        ("a,label\n1,0\n", {"unit": "owner"}, "`data.unit` names `owner`"),
+        ("a,label\n1,0\nl2,0\n", {"numeric": ["a"]}, "line 3: `a` is 'l2'"),
+        ("a;label\n1,234;0\n", {}, "line 2: .*--data.decimal"),
+        ("a;label\n0,5;0\n1.234;0\n", {}, "line 3: .*--data.decimal"),
+        ("a,A,label\n1,2,0\n", {}, "columns named `a` and `A`"),
+        ("id,label\n1,0\n", {}, "no column to learn from"),
+        ("a,label\n", {}, "has no rows"),
+        ("a,label\ncafé,0\n".encode("cp1252"), {}, "not UTF-8"),
+        ("a,label\n1,0\n", {"name": "table.parquet"}, "as Parquet"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], {"name": "table.csv.gz"}, "Cannot read"),
+    ],
+)
+def test_an_unusable_table_is_refused_with_its_cause(load, content, options, message):
+    with pytest.raises(RecipeError, match=message):
+        load(content, **options)
+
+
+def test_the_size_limit_applies_to_unpacked_text(load, monkeypatch):
+    monkeypatch.setattr(files, "MAX_BYTES", 1000)
+    with pytest.raises(RecipeError, match="too large"):
+        load(gzip.compress(b"a,label\n" + b"1,0\n" * 1000), "table.csv.gz")
+
+
+def test_a_mark_that_may_group_thousands_follows_its_column_or_the_option():
+    assert cells("1,234", "0,5").numbers[0] == cells("1,234", decimal=",").numbers[0] == 1.234
+    assert cells("1,234", "0.5").numbers[0] == cells("1.234", decimal=",").numbers[0] == 1234
+    assert cells("1.234").numbers[0] == 1.234
+
+
+def test_a_timestamp_is_its_hour():
+    first, second, third = cells("2024-01-02 15:04:05", "3/9/2023 3:59 PM", "2024-01-02T03:04:05Z").hashes
+    assert first == second != third
+
+
+def test_a_stray_word_changes_no_other_row_and_the_user_is_told(load, caplog):
+    before = load("a,label\n1.5,0\n2,1\n").records["training"]
+    after = load("a,label\n1.5,0\n2,1\noops,0\n").records["training"]
+    np.testing.assert_equal((after.numbers[:2], after.buckets[:2]), (before.numbers, before.buckets))
+    assert "line 4: `a` is 'oops'" in caplog.text
+    assert "--data.numeric" in caplog.text
+
+
+@pytest.mark.parametrize("owner", ["customer_id", "note"])
+def test_a_split_does_not_depend_on_other_rows(load, owner):
+    rows = [f"{row % 40},{row},0" for row in range(200)]
+
+    def tested(rows):
+        data = load("\n".join([f"{owner},a,label", *rows]), test_fraction=0.3)
+        return set(data.records["test"].numbers[:, 0])
+
+    everyone = tested(rows)
+    assert tested(rows[:99:-1]) == {row for row in everyone if row >= 100}
+    assert (owner == "customer_id") == all((row + 40) % 200 in everyone for row in everyone)
+
+
+def test_the_person_is_the_unit_unless_rows_are_asked_for(load):
+    by_person, by_row = load(CLEAN), load(CLEAN, unit="row")
+    assert (by_person.unit, by_person.records["training"].units.tolist()) == ("customer", [0, 0, 1])
+    assert (by_row.unit, by_row.records["training"].units.tolist()) == (None, [0, 1, 2])
+    assert by_person.schema.features == by_row.schema.features == ["amount", "shop"]
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(0, 1), (1e9, 3), (-4e12, 1e5), (2e-7, 1e-12), (0, 1e30)])
+def test_scaling_finds_any_offset_and_scale_through_noise(offset, scale):
+    rng = np.random.default_rng(0)
+    normal = rng.normal(size=2000)
+    columns = [normal, np.where(rng.random(2000) < 0.5, np.nan, normal), normal * (rng.random(2000) < 0.4)]
+    values = offset + scale * np.stack(columns, axis=1)
+
+    def mean(votes, bound):
+        assert votes.flatten(1).double().norm(dim=1).max() <= bound + 1e-9
+        return votes.double().mean(dim=0) + torch.from_numpy(rng.normal(0, 0.02, (3, 7)))
+
+    scaling = Scaling.estimate(values, mean)
+    assert scaling.centre == pytest.approx([offset] * 3, rel=0, abs=0.3 * scale)
+    assert scaling.spread == pytest.approx([0.67 * scale] * 3, rel=0.4, abs=0)
+
+
+def test_scaled_values_are_finite_whatever_the_noise_chose():
+    values = np.array([[1e308, math.nan, 0], [-1e308, math.nan, 0]])
+    for sign in (-1, 1):
+        scaling = Scaling.estimate(values, lambda votes, _, sign=sign: sign + 0 * votes[0])
+        assert scaling.apply(values).isfinite().all()
