@@ -182,10 +182,10 @@ class Engine:
                 yield
         except PrivacyError:
             with contextlib.suppress(PrivacyError):  # the first refusal names the cause
-                self.guard.end_pass()
+                self.guard.end_pass(completed=False)
             raise
         except BaseException:
-            self.guard.end_pass()
+            self.guard.end_pass(completed=False)
             raise
         self.guard.end_pass()
 

@@ -5,7 +5,6 @@ write is applied once, with a placeholder for anything that may have come from d
 """
 
 import operator
-import sys
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -90,7 +89,6 @@ class StateGuard:
         self._watch_model()
         self._values = {tensor: tensor.detach().clone() for tensor in self._evolving}
         self._has_read = False
-        self._outer_error = sys.exception()
 
     def data_was_read(self) -> None:
         """From now on, data can be written through plain Python values, so keep copies to compare with."""
@@ -102,7 +100,7 @@ class StateGuard:
             if tensor not in self._values and (include_weights or not isinstance(tensor, nn.Parameter)):
                 self._values[tensor] = tensor.detach().clone()
 
-    def end_pass(self) -> None:
+    def end_pass(self, completed: bool = True) -> None:
         """Undo what the pass wrote, and remember it for `end_step`. Refuses data in a buffer or a weight."""
         writes = list(self._undo_containers())
         values = dict(self._undo_tensors())
@@ -116,9 +114,10 @@ class StateGuard:
         for tensor in values if self._has_read else ():
             if any(tensor is value for registry in self._registered for value in registry.values()):
                 raise self._refusal(tensor, "")
+            writes += self._holders(tensor)
         self._kept_values = {} if self._has_read else values
         self._evolving.update(self._kept_values)
-        if sys.exception() is not self._outer_error:  # the pass was cut short, and is run again if the step goes on
+        if not completed:  # it is run again, if the step goes on
             return
         self._kept.update((write.slot, write) for write in writes)
         if not self._is_settled and (writes or self._has_read):
@@ -140,6 +139,13 @@ class StateGuard:
             self._apply(write)
         for tensor, value in values.items():
             tensor.detach().copy_(value)
+
+    def _holders(self, tensor: Tensor) -> list[_Write]:
+        """A running total that is added to in place needs a placeholder just as one that is assigned."""
+        dicts = [(container, label) for container, label, _ in self._containers.values() if isinstance(container, dict)]
+        return [
+            _Write(d, label, key, tensor, tensor) for d, label in dicts for key, item in d.items() if item is tensor
+        ]
 
     def _learn_habits(self, writes: list[_Write]) -> None:
         places = {write.place for write in writes}

@@ -21,6 +21,7 @@ from lightning_dp.mechanism import release_step
 from lightning_dp.mechanism.release import Processes
 from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.loader import PoissonLoader
+from lightning_dp.strategy.population import Population
 from lightning_dp.strategy.raw_metrics import run_with_logs
 from lightning_dp.strategy.refusals import refuse_parameters
 from lightning_dp.strategy.rehearsal import rehearse
@@ -62,7 +63,7 @@ class PrivateFit:
         self._engine = (PerSampleGradients.of(trainer) or PerSampleGradients()).engine(self._module, self._step)
         self._withholding = Withholding(trainer, settings.log_raw_metrics)
         self._total: ClippedSum | None = None
-        self._is_rehearsed = self._holds_raw_sum = False
+        self._holds_raw_sum = False
         self._outputs: dict[str, Any] = {}
         self._withheld_outputs: dict[str, Any] = {"loss": placeholder(device=self._module.device)}
         self._reported_slow_spots: set[str] = set()
@@ -86,10 +87,9 @@ class PrivateFit:
             return self._outputs
         self._refuse_if_unplanned(loader)
         self._step.arguments = arguments
-        settings, total = self._settings, self._empty_total()
-        physical_size = settings.max_physical_batch_size or (
-            loader.rows_in_a_batch if loader.exceeds_own_batches else None
-        )
+        settings, trainable = self._settings, self._trainable()
+        own_limit = loader.rows_in_a_batch if loader.exceeds_own_batches else None
+        physical_size = settings.max_physical_batch_size or own_limit
         plain_batches = []
 
         def examples() -> Iterator[Group]:
@@ -100,14 +100,9 @@ class PrivateFit:
         # Under a known seed, one example's presence would shift the others' dropout and augmentation in a known way.
         with seeded(self._sampling.seed(), self._module.device):
             with self._withholding.during_step(), naming_batch_norm(self._module):
-                if not self._is_rehearsed:
-                    population, size = loader.population, physical_size or loader.rows_in_a_batch
-                    rehearse(self._module, self._engine, self._step, population, total, self._withholding, size)
-                    self._is_rehearsed = True
-                    self._withheld_outputs |= StandIn(self._engine.extra_outputs, population.batch_size).batch()
-                    if settings.compile:
-                        self._engine.compile(WatchedInputs(self._trainer, self._step))
-                    total.restart(self.clip_norm)
+                if self._total is None:
+                    self._rehearse(trainable, loader.population, physical_size or loader.rows_in_a_batch)
+                total = self._empty_total(trainable)
                 self._engine.accumulate(examples(), total, keep_state=not settings.log_raw_metrics)
             outputs = run_with_logs(self._module, self._step, plain_batches) if plain_batches else None
         self._withholding.announce(self._engine.guard.withheld_names)
@@ -139,18 +134,27 @@ class PrivateFit:
         self.update_record()
         self._total = None
 
-    def _empty_total(self) -> ClippedSum:
-        """A sum over whatever is trainable now, which may change during a run."""
+    def _trainable(self) -> list[Tensor]:
+        """Whatever is trainable now, which may change during a run. Clears all gradients."""
         in_optimizer = (p for group in self._trainer.optimizers[0].param_groups for p in group["params"])
         parameters = dict.fromkeys((*self._module.parameters(), *in_optimizer))
         for parameter in parameters:
             parameter.grad = None
-        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        return [parameter for parameter in parameters if parameter.requires_grad]
+
+    def _empty_total(self, trainable: list[Tensor]) -> ClippedSum:
         if self._total is None or list(map(id, trainable)) != list(map(id, self._total.parameters)):
             refuse_parameters(self._module, trainable)
             self._total = ClippedSum(trainable)
         self._total.restart(self.clip_norm)
         return self._total
+
+    def _rehearse(self, trainable: list[Tensor], population: Population, physical_size: int) -> None:
+        refuse_parameters(self._module, trainable)
+        rehearse(self._module, self._engine, self._step, population, trainable, self._withholding, physical_size)
+        self._withheld_outputs |= StandIn(self._engine.extra_outputs, population.batch_size).batch()
+        if self._settings.compile:
+            self._engine.compile(WatchedInputs(self._trainer, self._step))
 
     def _refuse_if_unplanned(self, loader: PoissonLoader) -> None:
         planned = (self.plan.units, self._record.process_batch_size)

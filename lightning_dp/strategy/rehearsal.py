@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from lightning_dp.errors import PrivacyError
@@ -20,21 +20,20 @@ def rehearse(
     engine: Engine,
     step: UserStep,
     population: Population,
-    total: ClippedSum,
+    parameters: list[Tensor],
     withholding: Withholding,
     physical_size: int,
 ) -> None:
     units = np.unique(np.linspace(0, population.size - 1, 32 if physical_size >= 4 else 7).astype(np.int64))
 
     def try_examples() -> None:
+        total = ClippedSum(parameters)  # never read, and gone before the checks below need the memory
         for part in np.array_split(units[:8], -(-8 // physical_size)):
             engine.accumulate(map(step.ready, population.rows.examples(part)), total, keep_state=False)
 
     _sparing_the_batch_axis_if_needed(try_examples, engine, step)
 
-    rehearsal = Rehearsal(
-        module, lambda rows: step.on_plain_batch(population.rows.batch(np.array(rows))), total.parameters
-    )
+    rehearsal = Rehearsal(module, lambda rows: step.on_plain_batch(population.rows.batch(np.array(rows))), parameters)
     rows = units.tolist()
     if engine.guard.has_written:
         refuse_carried_state(rehearsal, rows)

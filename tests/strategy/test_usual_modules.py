@@ -205,6 +205,25 @@ def test_a_counter_advances_once_a_step_and_an_attribute_outlives_steps_that_ski
     assert module.first_loss.isnan()
 
 
+def test_a_tensor_that_totals_the_loss_in_place_is_withheld_and_not_logged_as_zero():
+    class Totalling(Task):
+        def on_train_epoch_start(self):
+            self.total = torch.zeros(())
+
+        def training_step(self, batch, batch_idx):
+            loss = classify(self.net, batch)
+            self.total += loss.detach()
+            return loss
+
+        def on_train_epoch_end(self):
+            self.log("total", self.total)
+
+    trainer = quiet_trainer(max_epochs=2)
+    with pytest.warns(match=FALLS_BACK):
+        trainer.fit(Totalling(mlp()), DataLoader(table(), batch_size=32))
+    assert "total" not in trainer.callback_metrics
+
+
 def test_a_counter_in_the_loss_is_refused_where_it_could_not_advance():
     with pytest.raises(PrivacyError, match=r"self\.global_step"):
         quiet_trainer(callbacks=[PerSampleGradients("one_by_one")]).fit(Counting(), loader())
