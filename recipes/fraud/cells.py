@@ -23,7 +23,7 @@ PLAIN_NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?$"
 POINT_MAY_GROUP = r"^[+-]?[1-9][0-9]{0,2}\.[0-9]{3}$"
 GROUPED_NUMBER = re.compile(r"[+-]?([1-9]\d{0,2}(,\d{2,3})*,\d{3}|\d+|(?=\.\d))(\.\d*)?(e[+-]?\d+)?", re.ASCII)
 ORNAMENTS = re.compile(r"[$€£¥₹%\s]|(?<=\d)['’](?=\d{3})|\b(usd|eur|gbp|chf)\b|\)$")
-MINUS = re.compile(r"^[(−–]")
+NEGATIVE = re.compile(r"^[(−–](.+)|^(.+)-$")
 SWAP_MARKS = str.maketrans(",.", ".,")
 TIME_OF_DAY = re.compile(r"(?:^|[ t])(\d\d?):\d\d(?::\d\d(?:\.\d+)?)? ?(am|pm)?(?:z|[+-]\d\d:?\d\d)?$")
 
@@ -76,7 +76,10 @@ def _read_text(table: Table, key: str, decimal: str | None) -> tuple[np.ndarray,
     text = table.text(key)
     plain = pc.and_not(pc.match_substring_regex(text, PLAIN_NUMBER), pc.match_substring_regex(text, POINT_MAY_GROUP))
     rest = pc.if_else(plain, "", text).dictionary_encode()
-    words, index = rest.dictionary.to_pylist(), rest.indices.to_numpy()
+    words, index = (
+        [unicodedata.normalize("NFKC", word) for word in rest.dictionary.to_pylist()],
+        rest.indices.to_numpy(),
+    )
     hashes = np.array([hash_text(_category(word)) for word in words])[index]
 
     with_point, with_comma = np.array([_readings(word) for word in words])[index].T
@@ -95,7 +98,7 @@ def _read_text(table: Table, key: str, decimal: str | None) -> tuple[np.ndarray,
 
 def _readings(word: str) -> tuple[float, float]:
     """Its value if decimals follow a point, and if they follow a comma. NaN where it is not a number."""
-    bare = MINUS.sub("-", ORNAMENTS.sub("", word))
+    bare = NEGATIVE.sub(r"-\1\2", ORNAMENTS.sub("", word))
     point, comma = (
         float(spelling.replace(",", "")) if GROUPED_NUMBER.fullmatch(spelling) else math.nan
         for spelling in (bare, bare.translate(SWAP_MARKS))
@@ -108,4 +111,4 @@ def _category(word: str) -> str:
         return ""
     if time := TIME_OF_DAY.search(word):  # an instant never comes again, but its hour does
         return f"{int(time[1]) % 12 + 12 * (time[2] == 'pm') if time[2] else int(time[1])} o'clock"
-    return unicodedata.normalize("NFKC", " ".join(word.split()))
+    return " ".join(word.rstrip(".").split())

@@ -115,14 +115,10 @@ class FraudDetector(L.LightningModule):
         numbers, buckets, labels, _ = batch
         self.metrics.update(self(numbers, buckets), labels)
 
-    def test_step(self, batch: Batch) -> None:
-        self.validation_step(batch)
-
     def on_validation_epoch_end(self) -> None:
-        self.log_dict(self.metrics.finish("val"))
+        self.log_dict(self.metrics.finish("test" if self.trainer.testing else "val"))
 
-    def on_test_epoch_end(self) -> None:
-        self.log_dict(self.metrics.finish("test"))
+    test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         groups: list[dict[str, Any]] = [

@@ -38,7 +38,7 @@ def assert_same(data, other):
     [
         "\ufeffCustomer ID;Amount;Shop;isFraud\r\n7;1.234,50;FUEL;no\r\n7;N/A;Café;yes\r\n8;-0,25;;no\r\n",
         'Fraud,,,\n\nshop,is_fraud,amount,customer_id\nfuel,False,"$1,234.50",7.0\n,,,\ncafé,True,,7\nNULL,0.0,(0.25),8',
-        ",id,customer_id,amount,shop,is_fraud\n0,a,7,1234.5,Fuel,0\n1,b,7,,café,1\n2,c,8,-0.25,,0\n",
+        ",id,customer_id,amount,shop,is_fraud\n0,a,7,１２３４.５,Fuel,0\n1,b,7,,café,1\n2,c,8,0.25-,,0\n",
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(load, content):
