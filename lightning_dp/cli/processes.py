@@ -35,7 +35,7 @@ class ShareFolder(L.Callback):
     """Only rank 0 claims the folder. The others learn its name as soon as the processes are connected."""
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        trainer._default_root_dir = trainer.strategy.broadcast(trainer.default_root_dir)
+        vars(trainer)["_default_root_dir"] = trainer.strategy.broadcast(trainer.default_root_dir)
 
 
 def leave_group(trainer: L.Trainer) -> None:
@@ -51,7 +51,7 @@ def evaluator(trainer: L.Trainer) -> L.Trainer:
         return trainer
     device = trainer.strategy.root_device
     callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
-    return L.Trainer(
+    alone = L.Trainer(
         accelerator=device.type,
         devices=1 if device.index is None else [device.index],
         plugins=[trainer.precision_plugin],
@@ -66,3 +66,7 @@ def evaluator(trainer: L.Trainer) -> L.Trainer:
         enable_model_summary=False,
         enable_autolog_hparams=False,
     )
+    # So that its rows in the log carry the epoch and step that training reached.
+    alone.fit_loop.epoch_progress = trainer.fit_loop.epoch_progress
+    alone.fit_loop.epoch_loop.on_load_checkpoint(trainer.fit_loop.epoch_loop.on_save_checkpoint())
+    return alone

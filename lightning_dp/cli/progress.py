@@ -22,7 +22,7 @@ NOTE_LOGGERS = (
 )
 ROUTINE_NOTES = re.compile(
     r"Tip: |PU available: |Seed set to|LOCAL_RANK|Tensor Cores|`Trainer.fit` stopped|Restored all states"
-    r"|Loading `train_dataloader`|`weights_only` was not set"
+    r"|Loading `train_dataloader`|`weights_only` was not set|configured so 100% of the batches"
 )
 IRRELEVANT_WARNINGS = (
     r".*does not have many workers",  # features and synthetic images are already in memory
@@ -31,6 +31,7 @@ IRRELEVANT_WARNINGS = (
     r"The dirpath has changed",  # a resume into a new folder
     r"Found \d+ module\(s\) in eval mode",  # frozen on purpose
     r"Total length of .* across ranks is zero",  # no validation split
+    r"It is recommended to use `self.log\('privacy/",  # the same in every process
     r".*LeafSpec.* is deprecated",  # Lightning's use of torch
 )
 

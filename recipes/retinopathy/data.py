@@ -74,7 +74,7 @@ class FundusData(L.LightningDataModule):
         require(num_workers >= 0, "data.num_workers", num_workers, "at least 0")
         require(1 <= synthetic_size <= 100_000, "data.synthetic_size", synthetic_size, "from 1 to 100,000")
         self.synthetic = path is None
-        self.unit = unit or "patient"
+        self.unit: str = unit or "patient"
         self.batch_size = batch_size
         self.steps_per_epoch = steps_per_epoch
         self.validation_fraction = validation_fraction
@@ -102,8 +102,7 @@ class FundusData(L.LightningDataModule):
         for name, (images, grades, patients) in self._splits(model.image_size).items():
             with model.embedding_on(self.trainer.strategy.root_device):
                 features = embed_all(images, model.embed, f"Reading {name} images", not self.trainer.is_global_zero)
-            inputs = images if model.finetune else features
-            rows = TensorDataset(inputs, grades) if isinstance(inputs, torch.Tensor) else StackDataset(inputs, grades)
+            rows = _with_grades(images if model.finetune else features, grades)
             self.datasets[name] = rows
             if name == "training" and self.unit == "patient":
                 self.datasets[name] = PrivacyUnits(rows, patients, name="patient")
@@ -156,6 +155,12 @@ def _real_split(photographs: list[Photograph], size: int) -> Split:
 def _synthetic_split(count: int, size: int, seed: str) -> Split:
     images, grades = synthetic_photographs(count, size, seed).tensors
     return Split(images, grades, torch.arange(count) // EYES_PER_PATIENT)
+
+
+def _with_grades(inputs: ImageFiles | torch.Tensor, grades: torch.Tensor) -> Dataset:
+    if isinstance(inputs, torch.Tensor):
+        return TensorDataset(inputs, grades)  # which a private step indexes in one go
+    return StackDataset(inputs, cast(Dataset, grades))
 
 
 def _mean_by(patients: torch.Tensor, features: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,8 @@ from .archive import ArchivedImage
 from .images import load_image
 
 BATCH = 16
+# Only the number of patients is public, not that of their images.
+NO_COUNTS = "{l_bar}{bar}| {elapsed}<{remaining}"
 
 
 class ImageFiles(Dataset):
@@ -33,7 +35,7 @@ def embed_all(
 ) -> torch.Tensor:
     """One row of features for each image. Pillow releases the GIL, so threads decode large files in parallel."""
     features = torch.empty(0)
-    progress = tqdm(desc=label, total=len(images), unit="", mininterval=1, delay=2, disable=quiet)
+    progress = tqdm(desc=label, total=len(images), bar_format=NO_COUNTS, mininterval=1, delay=2, disable=quiet)
     with progress, ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
         for start in range(0, len(images), BATCH):
             indices = range(len(images))[start : start + BATCH]

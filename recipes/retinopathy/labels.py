@@ -85,7 +85,7 @@ def _damage(cell: str, files: Listing) -> str:
 
 
 def _grade(row: Row) -> int:
-    columns = [name for name in ("diagnosis", "level") if name in row.cells]
+    columns: list[str] = [name for name in ("diagnosis", "level") if name in row.cells]
     columns = columns or [eye for eye in EYES if row.cells[eye].casefold() not in BLANK]
     if len(columns) != 1:
         raise row.error(

@@ -153,10 +153,10 @@ class RetinopathyClassifier(L.LightningModule):
         self.validation_step(batch)
 
     def on_validation_epoch_end(self) -> None:
-        self.log_dict(self.metrics.finish("val"))
+        self.log_dict(self.metrics.finish("val"), sync_dist=True)
 
     def on_test_epoch_end(self) -> None:
-        self.log_dict(self.metrics.finish("test"))
+        self.log_dict(self.metrics.finish("test"), sync_dist=True)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         groups = [{"params": [self.head.weight, self.biases], "lr": self.hparams["learning_rate"]}]

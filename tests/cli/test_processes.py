@@ -65,6 +65,7 @@ def test_two_processes_share_one_folder_and_count_each_held_out_example_once():
     assert (result["val_examples"], result["test_examples"]) == (5, 7)
     assert (result["sample_rate"], result["steps"], result["noise_multiplier"]) == (0.25, 4, 1.5)
     assert PrivacyReport.from_checkpoint(folder / "last.ckpt").epsilon == pytest.approx(result["epsilon"])
+    assert (folder / "metrics.csv").read_text().splitlines()[-1].startswith("1,")
     assert done.stdout.count("Wrote") == 1
     assert {file.name for file in Path().iterdir()} <= {"counter.py", "counter.yaml", "runs", "__pycache__"}
 
