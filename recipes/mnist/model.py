@@ -93,8 +93,7 @@ class DigitClassifier(L.LightningModule):
         features, labels = batch
         self.metrics.update(self(features), labels)
 
-    def test_step(self, batch: Batch) -> None:
-        self.validation_step(batch)
+    test_step = validation_step
 
     def on_validation_epoch_end(self) -> None:
         self.log_dict(self.metrics.finish("val"))
