@@ -1,0 +1,146 @@
+"""The data module: a file of ratings, or synthetic ones, with the user as the privacy unit."""
+
+import math
+from pathlib import Path
+
+import lightning as L
+import numpy as np
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_dp import PrivacyUnits, is_private
+
+from ..errors import RecipeError, require
+from ..splits import is_held_out
+from . import catalogue as catalogues
+from .examples import Examples
+from .files import find_in, plain_id
+from .items import ItemSpace
+from .ratings import Columns, Ratings, find_ratings, read_ratings
+from .scale import Scale
+from .synthetic import synthetic_ratings
+
+MAX_BATCH = 16384  # the larger the batch, the less noise in all the same ε needs
+MAX_ROWS_PER_USER = 64
+
+
+class RatingsData(L.LightningDataModule):
+    """Ratings or clicks, of which a random part is held out. A user's other ratings are their history.
+
+    Args:
+        path: A ratings file, or its folder. Without one, the ratings are synthetic.
+        catalogue: A public list of items. By default, the one in a MovieTweetings or MovieLens folder given as `path`.
+        scale: The highest rating, or 1 for clicks. Needed unless the format fixes it.
+        like_threshold: The lowest rating that is a like. By default 80% of the scale.
+        user_column: The name of a CSV's column, if it is not a usual one.
+        item_column: Likewise.
+        feedback_column: Likewise, for the ratings or clicks.
+        unit: What ε protects. Only `user` is sound here.
+        hash_buckets: The number of slots for items that no catalogue lists.
+        batch_size: Users in a batch, for each process. By default all users, in equal steps of at most 16,384.
+        test_fraction: The share of ratings to test on.
+        validation_fraction: The share of the other ratings to hold out for tuning.
+        split_key: Any text. Another key gives another split.
+        synthetic_size: The number of synthetic users.
+    """
+
+    tests_on_protected_units = True
+
+    def __init__(
+        self,
+        path: str | None = None,
+        catalogue: str | None = None,
+        scale: float | None = None,
+        like_threshold: float | None = None,
+        user_column: str | None = None,
+        item_column: str | None = None,
+        feedback_column: str | None = None,
+        unit: str = "user",
+        hash_buckets: int = 2**19,
+        batch_size: int | None = None,
+        test_fraction: float = 0.1,
+        validation_fraction: float = 0.0,
+        split_key: str = "recommender",
+        synthetic_size: int = 5000,
+    ) -> None:
+        super().__init__()
+        if unit == "row":
+            raise RecipeError(
+                "`data.unit` cannot be `row`: a rating enters all its user's other examples as their history, so an ε "
+                "for each row would not hold. Leave the unit as `user`."
+            )
+        require(unit == "user", "data.unit", unit, "`user`")
+        require(path != "", "data.path", path, "a ratings file or its folder")
+        require(catalogue != "", "data.catalogue", catalogue, "a file")
+        require(scale is None or 1 <= scale <= 100, "data.scale", scale, "from 1 to 100")
+        require(path is not None or scale in (None, 10), "data.scale", scale, "10 for synthetic ratings")
+        require(1 <= hash_buckets <= 2**26, "data.hash_buckets", hash_buckets, "from 1 to 67,108,864")
+        require(batch_size is None or batch_size >= 1, "data.batch_size", batch_size, "at least 1")
+        for name, fraction in (("test_fraction", test_fraction), ("validation_fraction", validation_fraction)):
+            require(0 <= fraction < 1, f"data.{name}", fraction, "at least 0 and below 1")
+        require(1 <= synthetic_size <= 1_000_000, "data.synthetic_size", synthetic_size, "from 1 to 1,000,000")
+        self.synthetic = path is None
+        self.batch_size = batch_size
+        self.columns = Columns(user_column, item_column, feedback_column)
+
+        listing = Path(catalogue).expanduser() if catalogue else None
+        if path is None:
+            ratings = synthetic_ratings(synthetic_size)
+        else:
+            source = Path(path).expanduser()
+            ratings = read_ratings(find_ratings(source), self.columns, scale)
+            # Only beside a published set. Anyone else's list of items may be private, until they name it as public.
+            if listing is None and source.is_dir() and ratings.published_as:
+                listing = find_in(source, catalogues.FILE_NAMES)
+        self.catalogue = listing
+        self.scale = Scale.up_to(ratings.top, like_threshold)
+        in_range = 0 < self.scale.threshold <= ratings.top
+        require(in_range, "data.like_threshold", like_threshold, f"above 0 and at most {ratings.top:g}")
+        self.items = ItemSpace.of(catalogues.read_catalogue(listing) if listing else {}, hash_buckets)
+        self.examples = Examples.of(ratings, self.items, self.scale)
+
+        self.in_test = _held_out(ratings, test_fraction, f"{split_key}/test")
+        self.in_validation = _held_out(ratings, validation_fraction, f"{split_key}/validation") & ~self.in_test
+        self.in_training = ~(self.in_test | self.in_validation)
+        self.users = len(np.unique(self.examples.users[self.in_training]))
+        if not self.users:
+            raise RecipeError("No rating is left to train on. Give more ratings, or hold out smaller fractions.")
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            items = f"{self.catalogue} is taken as public" if self.catalogue else "Item ids are hashed"
+            rank_zero_info(f"A like is {self.scale}. {items}.")
+
+    def train_dataloader(self) -> DataLoader:
+        assert self.trainer is not None
+        steps = math.ceil(self.users / MAX_BATCH)
+        batch_size = self.batch_size or math.ceil(self.users / steps / self.trainer.world_size)
+        positions, users = self.examples.rows(self.in_training)
+        # Either way the gradient is the mean over users of the sum over their ratings. A private strategy averages a
+        # user's rows, which their number undoes, and divides by the batch size itself.
+        weights = np.bincount(users)[users] if is_private(self.trainer) else np.full(len(users), 1 / batch_size)
+        rows = TensorDataset(*self.examples.rated(positions), torch.tensor(weights, dtype=torch.float32))
+        units = PrivacyUnits(rows, users, name="user", max_rows_per_unit=MAX_ROWS_PER_USER)
+        return DataLoader(units, batch_size=batch_size, shuffle=True)
+
+    def val_dataloader(self) -> list[DataLoader]:
+        return self._questions(self.in_validation)
+
+    def test_dataloader(self) -> list[DataLoader]:
+        return self._questions(self.in_test)
+
+    def _questions(self, asked: np.ndarray) -> list[DataLoader]:
+        processes = self.trainer.world_size if self.trainer else 1
+        return [self.examples.questions(asked, self.in_training, processes)] if asked.any() else []
+
+
+def _held_out(ratings: Ratings, fraction: float, key: str) -> np.ndarray:
+    """By user and item together, so that a repeated rating is never on both sides."""
+    if not fraction:
+        return np.zeros(len(ratings.values), bool)
+    users, items = (
+        np.asarray(ids.categories.map(plain_id), object)[ids.codes] for ids in (ratings.users, ratings.items)
+    )
+    sides = (is_held_out(f"{user}\n{item}", fraction, key) for user, item in zip(users, items, strict=True))
+    return np.fromiter(sides, bool)

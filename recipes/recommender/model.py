@@ -1,0 +1,130 @@
+"""The LightningModule: losses, optimiser, metrics, and what a checkpoint needs in order to predict."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor
+
+from ..errors import RecipeError, require
+from .data import RatingsData
+from .examples import Examples, Questions, Rated
+from .items import ItemSpace
+from .metrics import LikeMetrics
+from .network import HALF_POINT, SHARED_SCALE, LikeNetwork
+from .ratings import Columns, find_ratings, read_ratings
+from .scale import Scale
+
+CHECKPOINT_KEY = "recommender"
+SHARPNESS = 1.75  # of the soft label: a 7 of 10 is 0.29 of a like, an 8 is 0.71, and a 9 is 0.93
+CALIBRATION_WEIGHT = 0.15
+SHARED_RATE = 0.1
+DECAY_SHARE = 0.2
+
+
+class Recommender(L.LightningModule):
+    """Gives the chance that a user likes an item. It takes its items and scale from `RatingsData`, or a checkpoint.
+
+    Args:
+        learning_rate: For the items' terms. By default 0.4/√steps, so that the noise they gather does not depend on
+            the length of the run.
+        shrinkage: The L2 penalty on an item's term, against the summed loss of its ratings.
+    """
+
+    network: LikeNetwork
+
+    def __init__(self, learning_rate: float | None = None, shrinkage: float = 0.8) -> None:
+        super().__init__()
+        require(learning_rate is None or 0 < learning_rate < math.inf, "model.learning_rate", learning_rate, "above 0")
+        require(0 <= shrinkage < math.inf, "model.shrinkage", shrinkage, "at least 0")
+        self.save_hyperparameters()
+        self.metrics = LikeMetrics()
+
+    def setup(self, stage: str) -> None:
+        if isinstance(data := getattr(self.trainer, "datamodule", None), RatingsData):
+            self._adopt(data.items, data.scale, data.columns)
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        rated, weights = Rated(*batch[:-1]), batch[-1]
+        prediction = self.network(rated, rated)
+        margins = rated.margins.nan_to_num()
+        liked = (margins >= 0).to(margins.dtype)
+        # A 10 says more of an item than an 8 does, at the same cost in privacy.
+        degree = liked if self.scale.is_clicks else (SHARPNESS * (margins + HALF_POINT)).sigmoid()
+        losses = F.binary_cross_entropy_with_logits(prediction.affinity, degree, reduction="none")
+        calibration = F.binary_cross_entropy_with_logits(prediction.logit, liked, reduction="none")
+        return ((losses + CALIBRATION_WEIGHT * calibration) * ~rated.margins.isnan() * weights[:, None]).sum()
+
+    def validation_step(self, batch: Questions) -> None:
+        real = batch.positions >= 0
+        self.metrics.update(self.network(batch.asked, batch.history).logit[real], batch.asked.margins[real] >= 0)
+
+    def test_step(self, batch: Questions) -> None:
+        self.validation_step(batch)
+
+    def on_validation_epoch_end(self) -> None:
+        self.log_dict(self.metrics.finish("val"))
+
+    def on_test_epoch_end(self) -> None:
+        self.log_dict(self.metrics.finish("test"))
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        """Adam, since plain steps that suit a rare item would overshoot on a popular one."""
+        steps, network = max(1, self.trainer.estimated_stepping_batches), self.network
+        if not 0 < steps < math.inf:
+            raise RecipeError("The learning rate depends on the length of the run. Set `trainer.max_epochs`.")
+        rate = self.hparams["learning_rate"] or 0.4 / math.sqrt(steps)
+        penalty = self.hparams["shrinkage"] / self.trainer.datamodule.users  # type: ignore[attr-defined]
+        groups = [
+            {"params": network.item.parameters(), "lr": rate, "weight_decay": penalty},
+            {"params": network.profile.parameters(), "lr": rate / SHARED_SCALE},
+            {"params": [network.baseline.weight, network.calibration.weight], "lr": SHARED_RATE / SHARED_SCALE},
+        ]
+        optimizer = torch.optim.Adam(groups, betas=(0.7, 0.999), eps=1e-12)
+
+        def left(step: int) -> float:
+            return max(0.0, 1 - step / steps)
+
+        # A rare item needs every step's evidence at full weight, so its rate holds until near the end.
+        factors = [lambda step: min(1.0, left(step) / DECAY_SHARE), left, left]
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factors)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    @torch.no_grad()
+    def predict_file(self, path: Path) -> pd.DataFrame:
+        """For each row, the chance of a like, given that user's ratings of other items in the same file."""
+        ratings = read_ratings(find_ratings(path), self.columns, self.scale.top, to_predict=True)
+        known = ~np.isnan(ratings.values)
+        chances, counts = torch.empty(len(known)), torch.empty(len(known), dtype=torch.long)
+        for batch in Examples.of(ratings, self.items, self.scale).questions(np.ones_like(known), known):
+            prediction = self.network(*move_data_to_device((batch.asked, batch.history), self.device))
+            real = batch.positions >= 0
+            chances[batch.positions[real]] = prediction.logit.sigmoid().to(chances)[real]
+            counts[batch.positions[real]] = prediction.history.to(counts)[real]
+        ids = {"user": np.asarray(ratings.users), "item": np.asarray(ratings.items)}
+        return pd.DataFrame({**ids, "probability": chances.numpy(), "history": counts.numpy()})
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[CHECKPOINT_KEY] = [dataclasses.asdict(part) for part in (self.items, self.scale, self.columns)]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        items, scale, columns = checkpoint[CHECKPOINT_KEY]
+        self._adopt(ItemSpace(**items), Scale(**scale), Columns(**columns))
+
+    def _adopt(self, items: ItemSpace, scale: Scale, columns: Columns) -> None:
+        if not hasattr(self, "network"):
+            self.items, self.scale, self.columns = items, scale, columns
+            self.network = LikeNetwork(items, scale.is_clicks)
+        elif scale != self.scale or not items.same_as(self.items):
+            raise RecipeError(
+                "The model was trained with another catalogue, `data.hash_buckets`, `data.scale` or "
+                "`data.like_threshold`. Use the settings in its run's config."
+            )
