@@ -18,7 +18,7 @@ from typing import BinaryIO, Literal, NamedTuple
 from lightning_dp.accounting.ledger import Ledger
 from lightning_dp.errors import PrivacyError
 
-#: "fresh" until a checkpoint has been saved; "ended" once the fit has returned or raised.
+#: "fresh" until a checkpoint has been saved; "ended" once the fit has returned, or raised an error of its own.
 Stage = Literal["fresh", "saved", "ended"]
 
 # A write survives the process at once. To survive the machine too, it is flushed to disk this often.
@@ -57,7 +57,8 @@ class Journal:
         if folder in self._files:
             return
         path = journal_path(folder, self._ledger)
-        if path.exists() and _is_in_use(path):
+        # If it is ahead, the other process went on after this one had read it, and has stopped since.
+        if path.exists() and (_is_in_use(path) or read_journal(path).ledger.steps > self._ledger.steps):
             raise PrivacyError(f"Another process is training this run, and holds {path}. Stop it before you resume.")
         with replacing(path) as partial:
             partial.write_bytes(_header(self._ledger.steps, self._stage, self._body) + self._body)
@@ -75,8 +76,8 @@ class Journal:
                 os.fsync(file.fileno())
                 self._synced_at = time.monotonic()
 
-    def close(self) -> None:
-        self.write("ended")
+    def close(self, was_killed: bool = False) -> None:
+        self.write(self._stage if was_killed else "ended")
         while self._files:
             self._files.popitem()[1].close()
 

@@ -115,6 +115,8 @@ class PrivateStrategy(Private, Strategy):
         plan_fit(record.ledger, trainer, self.settings, loader)
         if is_new and recovery.adopt_killed_start(record.ledger, folders):
             plan_fit(record.ledger, trainer, self.settings, loader)
+        elif is_new:
+            recovery.warn_of_killed_runs(record.ledger, folders)
         record.ledger, record.process_batch_size = self.broadcast(record.ledger), loader.process_batch_size
         journal = Journal(record.ledger, "fresh" if is_new else "saved")
         for folder in folders:

@@ -8,6 +8,7 @@ import torch
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, distributed
 
 from lightning_dp.accounting.journal import idle_journals, read_journal, replacing
@@ -110,6 +111,7 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
 
     def _launch_and_collect(self, launch: Any, *args: Any, **kwargs: Any) -> Any:
         """A spawned process's state does not come back by itself. Its journal does, even if it is killed."""
+        fits = kwargs["trainer"].state.fn == TrainerFn.FITTING
         with tempfile.TemporaryDirectory() as name:
             folder = self._return_folder = Path(name).resolve()
             try:
@@ -117,10 +119,18 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
             finally:
                 self._return_folder = None
                 if (folder / _RECORD_FILE).exists():
-                    self.record = Record.load_from(json.loads((folder / _RECORD_FILE).read_text())) or self.record
+                    self._take_back(
+                        Record.load_from(json.loads((folder / _RECORD_FILE).read_text())) or self.record, fits
+                    )
                 else:
                     for path in idle_journals(folder):
                         self.record.ledger = read_journal(path).ledger
+
+    def _take_back(self, record: Record, was_fit: bool) -> None:
+        """Only a fit sends its weights back. Another run's checkpoint that was merely evaluated is not ours."""
+        own = self.record.ledger
+        if was_fit or not own.steps or own.run_id == record.ledger.run_id:
+            self.record = record
 
     def journal_folders(self) -> list[Path]:
         return [*super().journal_folders(), *filter(None, [self._return_folder])]

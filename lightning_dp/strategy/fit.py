@@ -20,6 +20,7 @@ from lightning_dp.gradients.withheld import placeholder
 from lightning_dp.mechanism import release_step
 from lightning_dp.mechanism.release import Processes
 from lightning_dp.strategy import lightning_internals
+from lightning_dp.strategy.collectives import refusing_collectives
 from lightning_dp.strategy.loader import PoissonLoader
 from lightning_dp.strategy.population import Population
 from lightning_dp.strategy.raw_metrics import run_with_logs
@@ -99,11 +100,14 @@ class PrivateFit:
 
         # Under a known seed, one example's presence would shift the others' dropout and augmentation in a known way.
         with seeded(self._sampling.seed(), self._module.device):
-            with self._withholding.during_step(), naming_batch_norm(self._module):
+            with self._withholding.during_step(), naming_batch_norm(self._module), refusing_collectives():
                 if self._total is None:
                     self._rehearse(trainable, loader.population, physical_size or loader.rows_in_a_batch)
                 total = self._empty_total(trainable)
                 self._engine.accumulate(examples(), total, keep_state=not settings.log_raw_metrics)
+            if settings.log_raw_metrics and not plain_batches and self._processes.world_size > 1:
+                # The other processes wait for this one in every synchronised `self.log`.
+                plain_batches.append((loader.any_row(self._sampling), 1))
             outputs = run_with_logs(self._module, self._step, plain_batches) if plain_batches else None
         self._withholding.announce(self._engine.guard.withheld_names)
         self._report_slow_spots()
@@ -130,7 +134,9 @@ class PrivateFit:
 
     def close(self) -> None:
         self._cleanup.close()
-        self.journal.close()
+        # Another process's death reaches this one as an ordinary error.
+        may_have_lost_peer = self._trainer.interrupted and self._processes.world_size > 1
+        self.journal.close(was_killed=self._trainer.received_sigterm or may_have_lost_peer)
         self.update_record()
         self._total = None
 

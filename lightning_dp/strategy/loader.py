@@ -175,6 +175,11 @@ class PoissonLoader:
         self._stream = stream
         yield batch
 
+    def any_row(self, random: SecretRandom) -> Any:
+        """A random row as an ordinary batch, for raw metrics only."""
+        units = np.array([random.seed() % self.population.size])
+        return self.population.rows.batch(self.population.positions(units, random)[0][:1])
+
     def close(self) -> None:
         self._stream = None
 

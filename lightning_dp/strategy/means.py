@@ -31,7 +31,7 @@ def private_mean(trainer: Trainer, values: Any, bound: float, budget_share: floa
     budget_share = require_number("budget_share", budget_share, above=0, below=1)
     values = _as_rows(values)
 
-    if (path := lightning_internals.checkpoint_to_restore(trainer)) and not strategy.record.ledger.steps:
+    if (path := lightning_internals.checkpoint_to_restore(trainer)) and not strategy.is_training:
         strategy.restore_record(strategy.load_checkpoint(path, lightning_internals.loads_weights_only()))
     in_hook = lightning_internals.is_running(trainer)
     strategy.mean_calls[in_hook] += 1

@@ -41,7 +41,8 @@ class PrivacyProgress(Callback):
         fit = self._current_fit()
         assert fit is not None
         for name, value in () if trainer.barebones else _values(fit).items():
-            pl_module.log(name, value, prog_bar=name == _EPSILON, rank_zero_only=True)
+            # Every process has the same value. Lightning would warn about each one that is not synchronised.
+            pl_module.log(name, value, prog_bar=name == _EPSILON, sync_dist=True, reduce_fx="max")
         fit.unclipped_fractions.clear()
         self._shown_at = time.monotonic()
 

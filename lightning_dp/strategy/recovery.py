@@ -1,5 +1,6 @@
 """Finds the steps that a crash left out of the checkpoints, and keeps the journal that will find the next ones."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_dp.accounting import Ledger
 from lightning_dp.accounting.journal import Journal, idle_journals, journal_path, read_journal
+from lightning_dp.errors import PrivacyError
 
 
 def local_path(location: Any) -> Path | None:
@@ -53,6 +55,27 @@ def adopt_killed_start(ledger: Ledger, folders: Iterable[Path]) -> bool:
             ledger.absorb(earlier)
             return True
     return False
+
+
+def warn_of_killed_runs(ledger: Ledger, folders: Iterable[Path]) -> None:
+    """A restart easily misses its checkpoint: a logger's next `version_N` has no "last" one. It is then a new run."""
+    assert ledger.plan is not None
+    nearby = {
+        other
+        for folder in folders
+        for other in (folder, *folder.parent.parent.glob("version_*/checkpoints"))
+        if other == folder or folder.parent.name.startswith("version_")
+    }
+    for folder in sorted(nearby):
+        with contextlib.suppress(OSError, PrivacyError):  # these are other runs' files
+            for path in idle_journals(folder):
+                other, stage = read_journal(path)
+                if stage != "ended" and other.steps and other.plan and other.plan.mechanism == ledger.plan.mechanism:
+                    rank_zero_warn(
+                        f"A run with the same plan was killed after {other.steps:,} steps, which are not in this run's "
+                        f"ε: the two add up. See {path}. To go on with a killed run, give `ModelCheckpoint` a fixed "
+                        '`dirpath` and `save_last=True`, and `fit` `ckpt_path="last"`.'
+                    )
 
 
 def keep_journal_in(journal: Journal, folder: Path) -> None:

@@ -3,7 +3,9 @@
 import os
 import random
 import shutil
+import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_dp import AdaptiveClipping, DPStrategy, NoiseDecay, PrivacyBudget, PrivacyError, PrivacyReport
-from lightning_dp.accounting.journal import read_journal
+from lightning_dp.accounting.journal import Journal, read_journal
 from tests.distributed.processes import start
 from tests.helpers import Task, mlp, quiet_trainer, table
 
@@ -120,3 +122,36 @@ def test_a_run_cannot_be_resumed_while_it_is_still_going():
             run(2000)
     finally:
         process.kill()
+
+
+def test_steps_taken_while_a_resume_was_starting_are_not_written_over():
+    start(run, 2, 3, 5).join()
+    stale = read_journal(journal()).ledger
+    start(run, 2, 3, 8).join()
+    with pytest.raises(PrivacyError, match="Another process"):
+        Journal(stale, "saved").keep_in(Path("checkpoints"))
+    assert read_journal(journal()).ledger.steps == released()
+
+
+def run_with_defaults(ending=None, **options):
+    class Ending(Witnessed):
+        def on_train_batch_end(self, *_):
+            if ending and self.global_step == 6:
+                os.kill(os.getpid(), ending)
+
+    trainer = quiet_trainer(DPStrategy(accountant="rdp"), [PrivacyBudget(3.0)], enable_checkpointing=True, **options)
+    trainer.fit(Ending(mlp()), DataLoader(table(), batch_size=8))
+    return trainer.strategy.report()
+
+
+def test_steps_count_after_pre_emption_before_the_first_checkpoint():
+    start(run_with_defaults, signal.SIGTERM).join()
+    assert run_with_defaults().steps == released() == 8
+
+
+@pytest.mark.parametrize(("logger", "batches"), [(True, 8), (True, 4), (False, 4)])
+def test_a_new_run_beside_a_killed_one_says_that_their_epsilons_add(logger, batches):
+    again = partial(run_with_defaults, logger=logger, max_epochs=2, limit_train_batches=batches)
+    start(again, signal.SIGKILL).join()
+    with pytest.warns(UserWarning, match="killed after 6 steps.*not in this run's ε"):
+        again()

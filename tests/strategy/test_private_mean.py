@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -51,6 +52,8 @@ def test_a_resume_or_a_second_fit_restores_it_and_spends_nothing_on_it(hook):
 
     second, resumed = centring(hook), quiet_trainer(max_epochs=2)
     resumed.fit(second, loader(), ckpt_path="run.ckpt")
+    (journal,) = Path().glob("*.journal")
+    journal.unlink()  # or the second fit would rightly count the resume's steps as well
     trainer.fit_loop.max_epochs = 2
     trainer.fit(first, loader())
     trainer.validate(first, loader(), verbose=False)
@@ -90,3 +93,13 @@ def test_it_is_refused_once_training_has_begun_or_with_no_ledger():
 def test_a_nonsense_argument_is_named(name, value):
     with pytest.raises(PrivacyError, match=f"`{name}` must"):
         private_mean(quiet_trainer(), **{"values": torch.ones(4, 2), "bound": 1.0, "budget_share": 0.1, name: value})
+
+
+def test_a_resume_of_another_run_gets_that_runs_mean():
+    first, trainer = centring("setup"), quiet_trainer()
+    trainer.fit(first, loader())
+    trainer.save_checkpoint("run.ckpt")
+    second, used = centring("setup"), quiet_trainer(max_epochs=2)
+    used.fit(second, loader())
+    used.fit(second, loader(), ckpt_path="run.ckpt")
+    assert torch.equal(torch.stack(second.centres), torch.stack(first.centres))
