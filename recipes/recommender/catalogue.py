@@ -27,7 +27,7 @@ def read_catalogue(path: Path) -> dict[str, Entry]:
     for line, (item, title, genres, year) in reader(path):
         where = Row(path, line, {})
         check_id(where, "item", item)
-        names = frozenset(filter(None, (genre.strip().casefold() for genre in re.split("[|,;]", genres))))
+        names = frozenset(filter(None, (plain_id(genre.strip()).casefold() for genre in re.split("[|,;]", genres))))
         entry = Entry(names, _year(where, year, title))
         if catalogue.setdefault(plain_id(item), entry) != entry:
             raise where.error(f"item {item!r} is listed above with other genres or another year. Keep one row.")

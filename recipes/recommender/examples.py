@@ -54,7 +54,7 @@ class Examples:
     def rated(self, positions: np.ndarray) -> Rated:
         places, margins = self.places[positions], self.margins[positions]
         places[positions < 0], margins[positions < 0] = 0, np.nan
-        return Rated(*torch.from_numpy(places).unbind(-1), torch.from_numpy(margins))
+        return Rated(*map(torch.from_numpy, (places[..., 0], places[..., 1], margins)))
 
     def rows(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Deal each user's chosen ratings evenly into rows: their positions, padded with -1, and each row's user."""

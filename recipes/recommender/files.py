@@ -1,6 +1,7 @@
 """What the readers of ratings and of catalogues share: finding a file, its lines, its columns, and ids."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -50,4 +51,4 @@ def check_id(where: Row, kind: str, text: str) -> None:
 def plain_id(text: str) -> str:
     """Spreadsheets turn 007 into 7, and pandas into 7.0. As three ids, one user would get three times the ε."""
     number = WHOLE_NUMBER.fullmatch(text)
-    return (number[1].lstrip("0") or "0") if number else text
+    return (number[1].lstrip("0") or "0") if number else unicodedata.normalize("NFC", text)

@@ -93,9 +93,11 @@ class Recommender(L.LightningModule):
         def left(step: int) -> float:
             return max(0.0, 1 - step / steps)
 
-        # A rare item needs every step's evidence at full weight, so its rate holds until near the end.
-        factors = [lambda step: min(1.0, left(step) / DECAY_SHARE), left, left]
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factors)
+        def held(step: int) -> float:
+            """A rare item needs every step's evidence at full weight, so its rate holds until near the end."""
+            return min(1.0, left(step) / DECAY_SHARE)
+
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, [held, left, left])
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     @torch.no_grad()

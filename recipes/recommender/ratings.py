@@ -25,7 +25,7 @@ CLICK_COLUMNS = ("click", "clicked", "like", "liked")
 RATING_COLUMNS = ("rating", "stars")
 MOVIELENS_HEADER = ["userid", "movieid", "rating"]
 CLICK_VALUES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-NUMBER = re.compile(r"[0-9]*[.,]?[0-9]+")
+NUMBER = re.compile(r"([0-9]*[.,])?[0-9]+([eE][+-]?[0-9]+)?")
 IMDB_ID = re.compile(r"[0-9]{7,}")
 SEPARATORS = ("::", "\t", ";", "|", ",")  # the comma last, as it may be a decimal one
 
