@@ -53,8 +53,9 @@ class RecipeCLI(LightningCLI):
         settings = yaml.safe_load(parser.dump(parser.parse_args(arguments), skip_none=False))
         self.privacy.apply(settings["trainer"])
         data = (settings.get("data") or {}).get("init_args", {})
-        if data.get("path"):  # so that the saved config runs from any folder
-            data["path"] = os.path.abspath(os.path.expanduser(data["path"]))
+        for key in ("path", "catalogue"):  # so that the saved config runs from any folder
+            if isinstance(data.get(key), str) and os.path.exists(location := os.path.expanduser(data[key])):
+                data[key] = os.path.abspath(location)
         self.config = parser.parse_object(settings)
         if "--print_config" in self.arguments:
             print(parser.dump(self.config, skip_none=False), end="")

@@ -69,6 +69,16 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
 
+def batched_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """`left @ right` for each example, without autograd."""
+    if not len(left) or not prefers_onednn(left[0], right[0]):
+        return torch.bmm(left, right, out=out)
+    out = left.new_empty(len(left), left.shape[1], right.shape[2]) if out is None else out
+    for target, own_left, own_right in zip(out, left, right, strict=True):
+        target.copy_(onednn_product(own_left, own_right, None))
+    return out
+
+
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left.T @ right`."""
     if prefers_onednn(left.T, right):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_dp.gradients import kernels
-from lightning_dp.gradients.arithmetic import add_product, precise, squared_norms
+from lightning_dp.gradients.arithmetic import add_product, batched_product, precise, squared_norms
 
 # In one factor of one example.
 _MOST_NUMBERS = 2**34
@@ -23,6 +23,12 @@ class Norms(NamedTuple):
     squared: Tensor
     #: The size of the terms that were added up to get `squared`, if they can cancel. Rounding error scales with it.
     terms: Tensor | None = None
+
+    @classmethod
+    def joined(cls, parts: "list[Norms]") -> "Norms":
+        """The examples of each part in turn."""
+        terms = [torch.zeros_like(part.squared) if part.terms is None else part.terms for part in parts]
+        return cls(torch.cat([part.squared for part in parts]), torch.cat(terms))
 
     @classmethod
     def of_gram_products(cls, total: Tensor, absolute: Tensor, lengths: Tensor, squares: Tensor) -> "Norms":
@@ -145,7 +151,7 @@ class Outer(Form):
         if self._suits_kernels():
             return Norms.of_gram_products(*kernels.outer.norms(self.left, self.right))
         left, right = precise(self.left), precise(self.right)
-        of_left, of_right = left @ left.mT, right @ right.mT
+        of_left, of_right = batched_product(left, left.mT), batched_product(right, right.mT)
         squares = (of_left.diagonal(dim1=1, dim2=2) + of_right.diagonal(dim1=1, dim2=2)).sum(1)
         pairs = of_left.mul_(of_right)
         lengths = pairs.diagonal(dim1=1, dim2=2).sqrt().sum(1)
@@ -172,7 +178,7 @@ class Outer(Form):
         return Outer(members.gather_real(self.left).flatten(1, 2), members.gather(self.right).flatten(1, 2))
 
     def written_out(self) -> Tensor:
-        return self.left.mT @ self.right
+        return batched_product(self.left.mT, self.right)
 
     def dot(self, direction: Tensor) -> Tensor:
         return (self.right.to(direction.dtype) @ direction.T).mul_(self.left).sum((1, 2))

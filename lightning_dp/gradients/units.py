@@ -71,9 +71,7 @@ class _Chain(Form):
     sizes: list[int]
 
     def norms(self) -> Norms:
-        each = [part.norms() for part in self.parts]
-        terms = [torch.zeros_like(norms.squared) if norms.terms is None else norms.terms for norms in each]
-        return Norms(torch.cat([norms.squared for norms in each]), torch.cat(terms))
+        return Norms.joined([part.norms() for part in self.parts])
 
     def add_to(self, total: Tensor, factors: Factors) -> None:
         for part, values in zip(self.parts, factors.values.split(self.sizes), strict=True):

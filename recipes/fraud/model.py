@@ -5,7 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import lightning as L
 import pandas as pd
 import torch
 import torch.nn.functional as F
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from lightning_dp import is_private, private_mean
 
+from ..base import RecipeModule
 from ..errors import RecipeError, require
 from ..tables import MissingHeaderError
 from .columns import ROW_IDS
@@ -30,7 +30,7 @@ FIRST_LOGIT = -4.0  # from even odds, the first steps would all go to learning t
 Batch = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
-class FraudDetector(L.LightningModule):
+class FraudDetector(RecipeModule):
     """Gives the logit of the rare class. It takes its columns from a `PaymentData` in `setup`.
 
     Args:
@@ -115,22 +115,15 @@ class FraudDetector(L.LightningModule):
         numbers, buckets, labels, _ = batch
         self.metrics.update(self(numbers, buckets), labels)
 
-    def on_validation_epoch_end(self) -> None:
-        self.log_dict(self.metrics.finish("test" if self.trainer.testing else "val"))
-
-    test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
-
     def configure_optimizers(self) -> OptimizerLRScheduler:
         groups: list[dict[str, Any]] = [
             {"params": [self.numbers.weight, self.categories.weight], "weight_decay": self.hparams["weight_decay"]},
             {"params": [self.numbers.bias], "weight_decay": 0.0},
         ]
         optimizer = torch.optim.AdamW(groups, self.hparams["learning_rate"], betas=(0.7, 0.999))
-        steps = max(1, self.trainer.estimated_stepping_batches)
         # Noise reaches every bucket, used or not. Over the run, Adam's steps on noise alone average 1/√steps.
-        self.pull = self.hparams["shrinkage"] / math.sqrt(steps)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0.0, 1 - step / steps))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        self.pull = self.hparams["shrinkage"] / math.sqrt(self.planned_steps)
+        return self.with_linear_decay(optimizer)
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)

@@ -3,7 +3,6 @@
 import math
 from pathlib import Path
 
-import lightning as L
 import numpy as np
 import pandas as pd
 import torch
@@ -13,6 +12,7 @@ from torch import nn
 
 from lightning_dp import is_private, private_mean
 
+from ..base import RecipeModule
 from ..errors import require
 from .archives import read_unlabelled
 from .framing import deskew, frame
@@ -31,7 +31,7 @@ MIN_IMAGES_TO_CENTRE = 5000
 Batch = tuple[torch.Tensor, torch.Tensor]
 
 
-class DigitClassifier(L.LightningModule):
+class DigitClassifier(RecipeModule):
     """Gives the logits of each class for features from `embed`. Only the head is trained.
 
     Args:
@@ -93,19 +93,9 @@ class DigitClassifier(L.LightningModule):
         features, labels = batch
         self.metrics.update(self(features), labels)
 
-    test_step = validation_step
-
-    def on_validation_epoch_end(self) -> None:
-        self.log_dict(self.metrics.finish("val"))
-
-    def on_test_epoch_end(self) -> None:
-        self.log_dict(self.metrics.finish("test"))
-
     def configure_optimizers(self) -> OptimizerLRScheduler:
         adam = torch.optim.Adam(self.head.parameters(), self.hparams["learning_rate"])
-        steps = max(1, self.trainer.estimated_stepping_batches)
-        decay = torch.optim.lr_scheduler.LambdaLR(adam, lambda step: max(0.0, 1 - step / steps))
-        return {"optimizer": adam, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
+        return self.with_linear_decay(adam)
 
     def predict_file(self, path: Path) -> pd.DataFrame:
         """The likeliest class, and each one's probability, for an .npz, an image or a folder of images."""

@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import lightning as L
 import numpy as np
 import pandas as pd
 import torch
@@ -14,6 +13,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
+from ..base import RecipeModule
 from ..errors import RecipeError, require
 from .data import RatingsData
 from .examples import Examples, Questions, Rated
@@ -30,7 +30,7 @@ SHARED_RATE = 0.1
 DECAY_SHARE = 0.2
 
 
-class Recommender(L.LightningModule):
+class Recommender(RecipeModule):
     """Gives the chance that a user likes an item. It takes its items and scale from `RatingsData`, or a checkpoint.
 
     Args:
@@ -67,18 +67,9 @@ class Recommender(L.LightningModule):
         real = batch.positions >= 0
         self.metrics.update(self.network(batch.asked, batch.history).logit[real], batch.asked.margins[real] >= 0)
 
-    def test_step(self, batch: Questions) -> None:
-        self.validation_step(batch)
-
-    def on_validation_epoch_end(self) -> None:
-        self.log_dict(self.metrics.finish("val"))
-
-    def on_test_epoch_end(self) -> None:
-        self.log_dict(self.metrics.finish("test"))
-
     def configure_optimizers(self) -> OptimizerLRScheduler:
         """Adam, since plain steps that suit a rare item would overshoot on a popular one."""
-        steps, network = max(1, self.trainer.estimated_stepping_batches), self.network
+        steps, network = self.planned_steps, self.network
         if not 0 < steps < math.inf:
             raise RecipeError("The learning rate depends on the length of the run. Set `trainer.max_epochs`.")
         rate = self.hparams["learning_rate"] or 0.4 / math.sqrt(steps)

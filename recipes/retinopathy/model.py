@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import lightning as L
 import pandas as pd
 import torch
 import torch.nn.functional as F
@@ -15,6 +14,7 @@ from torch import nn
 
 from lightning_dp import fix_model, is_private, private_mean
 
+from ..base import RecipeModule
 from ..errors import require
 from .backbones import DINOV2_SMALL, SMALL_CNN, Backbone
 from .features import ImageFiles, embed_all
@@ -34,7 +34,7 @@ CORRECTION_BOUND = 0.5
 Batch = tuple[torch.Tensor, torch.Tensor]
 
 
-class RetinopathyClassifier(L.LightningModule):
+class RetinopathyClassifier(RecipeModule):
     """Gives the logits of a grade of at least 1, 2, 3 and 4, for uint8 RGB images from `load_image`.
 
     The four share one score and differ by a bias, so five grades put noise on hardly more weights than two would.
@@ -149,23 +149,12 @@ class RetinopathyClassifier(L.LightningModule):
         inputs, grades = batch
         self.metrics.update(self(inputs), grades)
 
-    def test_step(self, batch: Batch) -> None:
-        self.validation_step(batch)
-
-    def on_validation_epoch_end(self) -> None:
-        self.log_dict(self.metrics.finish("val"), sync_dist=True)
-
-    def on_test_epoch_end(self) -> None:
-        self.log_dict(self.metrics.finish("test"), sync_dist=True)
-
     def configure_optimizers(self) -> OptimizerLRScheduler:
         groups = [{"params": [self.head.weight, self.biases], "lr": self.hparams["learning_rate"]}]
         if self.finetune:
             groups.append({"params": self.backbone.parameters(), "lr": self.hparams["backbone_learning_rate"]})
         optimizer = torch.optim.Adam(groups)
-        steps = max(1, self.trainer.estimated_stepping_batches)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0.0, 1 - step / steps))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        return self.with_linear_decay(optimizer)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The file holds every weight, so loading it need not download any.

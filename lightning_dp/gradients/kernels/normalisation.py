@@ -7,6 +7,8 @@ from torch import Tensor
 
 # Numbers in one tile.
 _TILE = 4096
+# Channels that one GroupNorm program aims for: enough for whole memory transactions, few enough to fill the GPU.
+_SPAN = 32
 WIDEST_LAYER = 8192
 LARGEST_GROUP = 128
 
@@ -120,15 +122,12 @@ def _group_backward(
         tl.store(of_inputs + offset, grad * scale[None, :] - (x - mean) * slope[None, :] - level[None, :], inside)
 
 
-TUNE: dict = {}
-
-
 def _group_launch(pixels: Tensor, groups: int) -> tuple[tuple[int], tuple[int, ...]]:
     images, height, width, channels = pixels.shape
     positions, group = height * width, channels // groups
-    span = min(channels, max(1, TUNE.get("span", 32) // group) * group)
+    span = min(channels, max(1, _SPAN // group) * group)
     columns = triton.next_power_of_2(span)
-    rows = min(TUNE.get("tile", _TILE) // columns, triton.next_power_of_2(positions))
+    rows = min(_TILE // columns, triton.next_power_of_2(positions))
     return (images * triton.cdiv(channels, span),), (positions, channels, group, span, rows, columns)
 
 

@@ -11,6 +11,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+
+class Tiling(NamedTuple):
+    height: int
+    width: int
+    #: How many terms of the inner sum one iteration takes.
+    step: int
+    warps: int
+    stages: int
+
+    def fitted(self, rows: int, columns: int) -> "Tiling":
+        height, width = (max(16, triton.next_power_of_2(length)) for length in (rows, columns))
+        return self._replace(height=min(self.height, height), width=min(self.width, width))
+
+    def tiles(self, rows: int, columns: int) -> int:
+        return triton.cdiv(rows, self.height) * triton.cdiv(columns, self.width)
+
+    def options(self) -> dict[str, int]:
+        launch = {"num_warps": self.warps, "num_stages": self.stages}
+        return {"HEIGHT": self.height, "WIDTH": self.width, "STEP": self.step, **launch}
+
+
+_FOR_NORMS = Tiling(64, 64, 64, 4, 3)
+_FOR_SUMS = Tiling(128, 128, 32, 8, 4)
+_FOR_PRODUCTS = Tiling(128, 64, 64, 4, 3)
+_FLATTEN = False
 # Enough programs to fill a large GPU a few times over.
 _PROGRAMS = 512
 
@@ -76,17 +101,17 @@ def _gram(source, example, first, second, POSITIONS: tl.constexpr, WINDOW: tl.co
 
 @triton.jit
 def _norms(
-    left, right, sums, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr, TILE: tl.constexpr,
-    STEP: tl.constexpr,
+    left, right, sums, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr, HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    TILES: tl.constexpr = (POSITIONS + TILE - 1) // TILE
+    TILES: tl.constexpr = (POSITIONS + HEIGHT - 1) // HEIGHT
     example, row, column = (
         tl.program_id(0) // (TILES * TILES),
         tl.program_id(0) // TILES % TILES,
         tl.program_id(0) % TILES,
     )
-    if row <= column:  # both Gram matrices are symmetric
-        first, second = row * TILE + tl.arange(0, TILE), column * TILE + tl.arange(0, TILE)
+    if row <= column:  # tiles are square, and both Gram matrices are symmetric
+        first, second = row * HEIGHT + tl.arange(0, HEIGHT), column * WIDTH + tl.arange(0, WIDTH)
         of_left = _gram(left, example, first, second, POSITIONS, LEFT, STEP)
         of_right = _gram(right, example, first, second, POSITIONS, RIGHT, STEP)
         pairs = of_left * of_right
@@ -157,68 +182,36 @@ def _write_out(
     tl.store(output + example.to(tl.int64) * (LEFT[2] * RIGHT[4] * RIGHT[5] * RIGHT[2]) + offset, product, inside)
 
 
-TUNE: dict = {}
-
-
 def _shapes(left: Tensor, window: Window) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
     return left.shape[1], Window.of_matrix(*left.shape[1:]).constants(), window.constants()
 
 
-def _edge(length: int, most: int) -> int:
-    return max(16, min(most, triton.next_power_of_2(length)))
-
-
 def norms(left: Tensor, right: Tensor, window: Window | None = None) -> tuple[Tensor, ...]:
     """The arguments of `Norms.of_gram_products`."""
-    size, positions, _ = left.shape
-    window = window or Window.of_matrix(*right.shape[1:])
-    most, step, warps, stages = TUNE.get("norms", (64, 64, 4, 3))
-    sums, tile = torch.zeros(size, 4, device=left.device), _edge(positions, most)
-    grid = (size * triton.cdiv(positions, tile) ** 2,)
-    _norms[grid](
-        left.contiguous(),
-        right.contiguous(),
-        sums,
-        *_shapes(left, window),
-        tile,
-        step,
-        num_warps=warps,
-        num_stages=stages,
+    (size, positions, _), window = left.shape, window or Window.of_matrix(*right.shape[1:])
+    sums, tiling = (
+        torch.zeros(size, 4, dtype=torch.float32, device=left.device),
+        _FOR_NORMS.fitted(positions, positions),
     )
+    operands = (left.contiguous(), right.contiguous(), sums)
+    _norms[(size * tiling.tiles(positions, positions),)](*operands, *_shapes(left, window), **tiling.options())
     return sums.unbind(1)
 
 
 def add_weighted(total: Tensor, factors: Tensor, left: Tensor, right: Tensor, window: Window | None = None) -> None:
     """Onto a contiguous float32 matrix. An example whose factor is zero adds nothing, even if it is not finite."""
-    size, _, rows = left.shape
-    window = window or Window.of_matrix(*right.shape[1:])
-    h, w, step, warps, stages, flatten, programs = TUNE.get("add", (128, 128, 32, 8, 4, False, _PROGRAMS))
-    height, width = _edge(rows, h), _edge(window.columns, w)
-    tiles = triton.cdiv(rows, height) * triton.cdiv(window.columns, width)
-    shares = max(1, min(size, programs // tiles))
-    operands = (total, left.contiguous(), right.contiguous(), factors, size, shares)
-    _add_weighted[(tiles * shares,)](
-        *operands, *_shapes(left, window), height, width, step, flatten, num_warps=warps, num_stages=stages
-    )
+    window, tiling = window or Window.of_matrix(*right.shape[1:]), _FOR_SUMS.fitted(*total.shape)
+    tiles = tiling.tiles(*total.shape)
+    shares = max(1, min(len(left), _PROGRAMS // tiles))
+    operands = (total, left.contiguous(), right.contiguous(), factors, len(left), shares)
+    _add_weighted[(tiles * shares,)](*operands, *_shapes(left, window), FLATTEN=_FLATTEN, **tiling.options())
 
 
 def write_out(left: Tensor, right: Tensor, window: Window, tf32: bool) -> Tensor:
     """[example, row, column]."""
-    size, _, rows = left.shape
-    h, w, step, warps, stages = TUNE.get("write", (128, 64, 64, 4, 3))
-    height, width = _edge(rows, h), _edge(window.columns, w)
-    output = left.new_empty(size, rows, window.columns)
-    grid = (size * triton.cdiv(rows, height) * triton.cdiv(window.columns, width),)
-    operands = (output, left.contiguous(), right.contiguous())
-    step = step * 2 // left.itemsize
-    _write_out[grid](
-        *operands,
-        *_shapes(left, window),
-        height,
-        width,
-        step,
-        "tf32" if tf32 else "ieee",
-        num_warps=warps,
-        num_stages=stages,
-    )
+    shape = (left.shape[2], window.columns)
+    tiling = _FOR_PRODUCTS.fitted(*shape)._replace(step=_FOR_PRODUCTS.step * 2 // left.itemsize)
+    output, precision = left.new_empty(len(left), *shape), "tf32" if tf32 else "ieee"
+    operands = (output, left.contiguous(), right.contiguous(), *_shapes(left, window))
+    _write_out[(len(left) * tiling.tiles(*shape),)](*operands, PRECISION=precision, **tiling.options())
     return output

@@ -1,7 +1,7 @@
 """Convolutions in one to three dimensions, plain and transposed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_dp.gradients import kernels
-from lightning_dp.gradients.arithmetic import precise_dtype
+from lightning_dp.gradients.arithmetic import batched_product, precise_dtype
 from lightning_dp.gradients.forms import Dense, Factors, Form, Members, Norms, Outer
 from lightning_dp.gradients.rules.registry import all_shared, autocast, detached, rule
 from lightning_dp.gradients.tape import Tape
@@ -43,6 +43,12 @@ class Patches(Form):
         patches = windows.movedim(len(kernel) + 1, -1).reshape(size, -1, math.prod(self.weight_shape[1:]))
         return Outer(self.grad.movedim(2, -1).reshape(size, -1, self.weight_shape[0]), patches)
 
+    def _in_parts(self) -> Iterator[tuple[slice, Outer]]:
+        patch_numbers = self._positions() * math.prod(self.weight_shape[1:])
+        step = max(1, _PATCH_BUDGET["cpu" if self.grad.is_cpu else "other"] // patch_numbers)
+        for start in range(0, len(self.grad), step):
+            yield slice(start, start + step), self.select(slice(start, start + step))._outer()
+
     def _as_weight(self, matrices: Tensor) -> Tensor:
         return matrices.unflatten(-1, (*self.weight_shape[2:], -1)).movedim(-1, matrices.dim() - 1)
 
@@ -50,7 +56,9 @@ class Patches(Form):
         return self.grad[0, :, 0].numel()
 
     def cheapest(self) -> Form:
-        if self.groups == 1 and Outer.pays(self._positions(), self.weight_shape[0], math.prod(self.weight_shape[1:])):
+        # Somewhat beyond where factors pay, since images are several times smaller to keep than their patches.
+        positions = self._positions() * 3 // 4 if self.grad.is_cpu else self._positions()
+        if self.groups == 1 and Outer.pays(positions, self.weight_shape[0], math.prod(self.weight_shape[1:])):
             return self
         return Dense(self.written_out())
 
@@ -66,7 +74,7 @@ class Patches(Form):
     def norms(self) -> Norms:
         if kernels.on_tensor_cores(self.grad, self.images) and (operands := self._for_kernels()):
             return Norms.of_gram_products(*kernels.outer.norms(*operands))
-        return self._outer().norms()
+        return Norms.joined([outer.norms() for _, outer in self._in_parts()])
 
     def add_to(self, total: Tensor, factors: Factors) -> None:
         matrix = total.new_zeros(total.shape).flatten(1)
@@ -74,7 +82,8 @@ class Patches(Form):
         if fits and (operands := self._for_kernels()):
             kernels.outer.add_weighted(matrix, factors.values, *operands)
         else:
-            self._outer().add_to(matrix, factors)
+            for rows, outer in self._in_parts():
+                outer.add_to(matrix, factors._replace(values=factors.values[rows]))
         total += self._as_weight(matrix)
 
     def select(self, rows: Tensor | slice) -> "Patches":
@@ -90,12 +99,9 @@ class Patches(Form):
         if operands := self._for_kernels():
             tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
             return self._as_weight(kernels.outer.write_out(*operands, tf32))
-        size, columns = len(self.grad), math.prod(self.weight_shape[1:])
-        step = max(1, _PATCH_BUDGET["cpu" if self.grad.is_cpu else "other"] // (self._positions() * columns))
-        matrices = self.grad.new_empty(size, self.weight_shape[0], columns)
-        for start in range(0, size, step):
-            outer = self.select(slice(start, start + step))._outer()
-            torch.bmm(outer.left.mT, outer.right, out=matrices[start : start + step])
+        matrices = self.grad.new_empty(len(self.grad), self.weight_shape[0], math.prod(self.weight_shape[1:]))
+        for rows, outer in self._in_parts():
+            batched_product(outer.left.mT, outer.right, out=matrices[rows])
         return self._as_weight(matrices)
 
     def _by_grouped_convolution(self) -> Tensor:
