@@ -14,9 +14,9 @@ def parse(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Effort]:
     add("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
     add("--size", choices=SIZES, help="default: small on the CPU, large on CUDA")
     add("--seconds", type=float, help="timed for each contender and model (default: 10 on the CPU, 1.5 on CUDA)")
-    add("--rounds", type=int, help="default: 5 on the CPU, 3 on CUDA")
+    add("--rounds", type=int, default=5, help="default: %(default)s")
     add("--steps", type=int, help="the fewest in a round (default: 4, or 128 examples if that is more)")
-    add("--warm-up", type=int, help="steps in a row without a one-off cost (default: 3, or 25 if compiled)")
+    add("--warm-up", type=int, help="steps in a row without a one-off cost (default: 3; on CUDA 30, compiled 60)")
     add("--memory-steps", type=int, default=8, help="steps of a run that only measures memory; 0 skips those")
     add("--start-alone", action="store_true", help="on CUDA, warm up one at a time, for undisturbed first steps")
     add("--data-on-device", action="store_true", help="keep the dataset's tensors on the GPU")
@@ -30,7 +30,7 @@ def parse(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Effort]:
     options.out.mkdir(parents=True, exist_ok=True)
     return options, Effort(
         seconds=(1.5 if is_cuda else 10.0) if options.seconds is None else options.seconds,
-        rounds=options.rounds or (3 if is_cuda else 5),
+        rounds=options.rounds,
         least_steps=options.steps,
         warm_up_steps=options.warm_up,
         memory_steps=options.memory_steps,

@@ -25,8 +25,8 @@ class Effort:
     warms_up_together: bool = False
 
     def warm_up(self, job: Job) -> Turn:
-        # Each padded batch size compiles when it is first drawn, so many steps must pass without a new one.
-        steps = self.warm_up_steps or (25 if job.contender.compiles else 3)
+        # On CUDA each batch size has a one-off cost when first drawn: cuDNN's plans, and a graph if compiled.
+        steps = self.warm_up_steps or (3 if job.device == "cpu" else 60 if job.contender.compiles else 30)
         if not job.contender.is_timed:
             steps = self.memory_steps
         return Turn(steps, min(1.0, self.seconds / 2), is_warm_up=True)

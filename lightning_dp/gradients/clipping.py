@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from lightning_dp.gradients.arithmetic import ieee_float32, precise, precise_dtype, squared_norms
-from lightning_dp.gradients.forms import Factors, Form, Norms
-from lightning_dp.gradients.torch_internals import storage_users
+from lightning_dp.gradients.forms import Dense, Factors, Form, Norms
+from lightning_dp.gradients.torch_internals import add_each, storage_users
 
 #: A computed squared norm may fall short by this share of itself, or of C² if that is more.
 TOLERANCE = 1e-4
 #: The rounding error of a sum that can cancel, in machine epsilons times the size of its terms.
 _ROUNDING = 8
 _ALIGNMENT = 16
+_SHORT = 1 << 19
 
 
 class Gradient(NamedTuple):
@@ -21,7 +22,15 @@ class Gradient(NamedTuple):
 
     parameter: Tensor
     form: Form
-    norms: Norms
+    #: None for a short vector. A model has many, so they are joined and handled in a few operations.
+    norms: Norms | None
+
+    @classmethod
+    def measured(cls, parameter: Tensor, form: Form) -> "Gradient":
+        if isinstance(form, Dense) and parameter.dim() == 1 and form.values.numel() <= _SHORT:
+            return cls(parameter, form, None)
+        with ieee_float32():
+            return cls(parameter, form, form.norms())
 
 
 class ClippedSum:
@@ -89,9 +98,14 @@ class ClippedSum:
         centred = (upper <= self.bound).to(self._dtype) - 0.5
         self.centred_count += (centred if present is None else centred * present).sum()
         with ieee_float32():
+            if totals := [self.totals[g.parameter] for g in gradients if g.norms is None]:
+                joined = self.flat.new_zeros(sum(map(Tensor.numel, totals)))
+                _short_vectors(gradients).add_to(joined, factors)
+                add_each(totals, joined.split(list(map(Tensor.numel, totals))))
             while gradients:
-                parameter, form, _ = gradients.pop()
-                form.add_to(self.totals[parameter], factors)
+                parameter, form, norms = gradients.pop()
+                if norms is not None:
+                    form.add_to(self.totals[parameter], factors)
 
     def add_example(self, gradient: dict[Tensor, Tensor]) -> None:
         """Clip and add one example whose gradient is written out."""
@@ -111,11 +125,17 @@ class ClippedSum:
     def _total_norms(self, gradients: list[Gradient], size: int) -> tuple[Tensor, Tensor]:
         """Each example's squared norm over all parameters, and how far rounding may have lowered it."""
         zero = self.flat.new_zeros(size)
-        squared = torch.stack([zero, *(g.norms.squared for g in gradients)]).sum(0).clamp_(min=0)
-        terms = [g.norms.terms for g in gradients if g.norms.terms is not None]
+        norms = [g.norms for g in gradients if g.norms is not None]
+        norms += [_short_vectors(gradients).norms()] if len(norms) < len(gradients) else []
+        squared = torch.stack([zero, *(part.squared for part in norms)]).sum(0).clamp_(min=0)
+        terms = [part.terms for part in norms if part.terms is not None]
         if not terms:
             return squared, zero
         return squared, torch.stack(terms).sum(0) * (_ROUNDING * max(torch.finfo(t.dtype).eps for t in terms))
+
+
+def _short_vectors(gradients: list[Gradient]) -> Dense:
+    return Dense(torch.cat([g.form.written_out() for g in gradients if g.norms is None], dim=1))
 
 
 def _norm(parts: list[Tensor]) -> float:

@@ -111,6 +111,8 @@ class Isolation(Alone):
             return tree_map_only(Tensor, own, (args, kwargs))
 
     def _on_shared(self, func: Any, args: tuple, kwargs: dict, trainable: bool) -> Any:
+        if func is torch.tensor and len(args) == 1 and type(args[0]) in (bool, int, float):
+            func, args = torch.full, ((), *args)  # the same, with no copy for a GPU to wait on
         written = _written(func, args, kwargs)
         if self._branches.was_read and any(_address(tensor) not in self._made for tensor in written):
             raise Unmappable(_SHARED_WRITE)  # a plain Python number may hold data by now
@@ -136,7 +138,8 @@ class Isolation(Alone):
             dtype = args[0].dtype
             wide = torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64)
             return args[0].detach().reshape(()).to(wide, copy=True)
-        if _name(func) == "set" and not is_mapped(args[0]):  # vmap does not guard `.data = ...`
+        name = _name(func)
+        if name == "set" and not is_mapped(args[0]):  # vmap does not guard `.data = ...`
             raise Unmappable(_SHARED_WRITE)
         if func == _DATA:  # vmap refuses it, and a loop would give a copy, to which writes are lost
             return args[0].detach()
@@ -145,9 +148,9 @@ class Isolation(Alone):
         if func is Tensor.__repr__ or func is Tensor.__format__:
             return "<withheld>"
         try:
-            if _name(func).partition(".")[0].rstrip("_") not in _JOINS_EXAMPLES:
+            if name.partition(".")[0].rstrip("_") not in _JOINS_EXAMPLES:
                 output = func(*args, **kwargs)
-                if self._has_changed_layout and _name(func) in _VIEW_OR_COPY:
+                if self._has_changed_layout and name in _VIEW_OR_COPY:
                     self._watch_writes(_tensors(args, kwargs)[0], output)
                 return output
         except RuntimeError as error:

@@ -18,7 +18,7 @@ from lightning_dp.gradients.examples import Examples
 from lightning_dp.gradients.isolation import Retry
 from lightning_dp.gradients.tape import Unmappable
 
-# Sizes are rounded up to this many significant bits, which adds 3% of padding on average.
+# Sizes are rounded up to about this many significant bits, which adds 3% of padding on average.
 _SIZE_BITS = 5
 _MOST_GRAPHS = 64
 
@@ -38,7 +38,7 @@ def can_record(tensor: Tensor) -> bool:
 
 
 def padded_size(size: int) -> int:
-    step = 1 << max(0, size.bit_length() - _SIZE_BITS)
+    step = 1 << max(0, (size * 3 // 2).bit_length() - _SIZE_BITS)
     return -(-size // step) * step
 
 

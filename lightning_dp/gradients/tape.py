@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_dp.gradients.arithmetic import ieee_float32
 from lightning_dp.gradients.clipping import Gradient
 from lightning_dp.gradients.forms import Dense, Form, Outer, Scaled, combine
 from lightning_dp.gradients.torch_internals import is_mapped, reshaped_alone, unwrap, view_base, wrap
@@ -155,9 +154,7 @@ class _Collector:
         return self._finished
 
     def _close(self, parameter: Tensor) -> None:
-        form = self._combine(self._uses.pop(parameter))
-        with ieee_float32():
-            self._finished.append(Gradient(parameter, form, form.norms()))
+        self._finished.append(Gradient.measured(parameter, self._combine(self._uses.pop(parameter))))
 
 
 def _ancestry(weight: Tensor) -> tuple[list[Tensor], set[str]]:

@@ -87,6 +87,10 @@ def has_backward_hooks(owner: Tensor | torch.nn.Module) -> bool:
     return any(getattr(owner, name, None) for name in names)
 
 
+def add_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    torch._foreach_add_(list(targets), list(values))
+
+
 def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     """`left @ right + bias`, without autograd."""
     return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
@@ -122,6 +126,8 @@ def plain_execution() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(replaced(checkpoint, "_checkpoint_hook", contextlib.nullcontext))
         stack.enter_context(replaced(checkpoint.CheckpointFunction, "apply", lambda run, _, *args: run(*args)))
+        if saver := getattr(checkpoint, "_NoopSaveInputs", None):  # in older torch; with no graph it is skipped
+            stack.enter_context(replaced(saver, "apply", lambda *_: types.SimpleNamespace(grad_fn=None)))
         if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) is not None:
             stack.enter_context(replaced(dynamo, "_stance", dynamo.DynamoStance("force_eager")))
         # Only for speed: told that it is being traced, transformers builds its masks without looking at them.

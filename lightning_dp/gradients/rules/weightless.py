@@ -5,9 +5,11 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_dp.gradients.arithmetic import precise
 from lightning_dp.gradients.rules.registry import RULES, all_shared, rule
 from lightning_dp.gradients.tape import Tape
 
@@ -18,11 +20,15 @@ def _classification_loss(
     if not all_shared(options["weight"]) or options["size_average"] is not None or options["reduce"] is not None:
         return NotImplemented
     scores, targets = tape.whole(input), tape.whole(target)
-    if input.dim() == 1:
-        each = loss(scores, targets, reduction="none", **options)
+    rows = (scores, targets) if input.dim() == 1 else (scores.flatten(0, 1), targets.flatten(0, 1))
+    only_picks = options["weight"] is None and not options.get("label_smoothing") and not targets.is_floating_point()
+    if only_picks and scores.is_cuda and torch.is_autocast_enabled("cuda"):
+        # CUDA's autocast would widen every class's log-probability, only to pick one of them.
+        with torch.autocast("cuda", enabled=False):
+            each = precise(loss(*rows, reduction="none", **options))
     else:
-        each = loss(scores.flatten(0, 1), targets.flatten(0, 1), reduction="none", **options)
-        each = each.unflatten(0, scores.shape[:2])
+        each = loss(*rows, reduction="none", **options)
+    each = each if input.dim() == 1 else each.unflatten(0, scores.shape[:2])
     if reduction != "none":  # a mean over class indices has been rewritten as a sum by now
         each = getattr(each.reshape(tape.size, -1), reduction)(1)
     return tape.mapped(each)
