@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,21 +20,26 @@ def planned(steps):
     return ledger
 
 
+def release(total, ledger, count_share):
+    no_journal, alone = SimpleNamespace(write=lambda: None), SimpleNamespace(world_size=1, add_up=lambda values: None)
+    return release_step(total, ledger, no_journal, count_share, SecretRandom(), alone)
+
+
 def test_the_counts_noise_is_sigma_over_twice_the_root_of_its_share():
-    ledger, total, random, bound = planned(None), ClippedSum([torch.zeros(1)]), SecretRandom(), torch.tensor(3.0)
+    ledger, total, bound = planned(None), ClippedSum([torch.zeros(1)]), torch.tensor(3.0)
     counts = []
     for _ in range(60_000):  # six standard errors come to 1.7%
         total.restart(bound)
-        counts.append((float(release_step(total, ledger, 0.05, random)) - 0.5) * 10)
+        counts.append((float(release(total, ledger, 0.05)) - 0.5) * 10)
     assert_spread(torch.tensor(counts), 1.5 / (2 * math.sqrt(0.05)))
 
 
 def test_nothing_is_released_past_the_plan():
     ledger, total = planned(1), ClippedSum([torch.zeros(1)])
     total.restart(torch.tensor(1.0))
-    release_step(total, ledger, 0.0, SecretRandom())
+    release(total, ledger, 0.0)
     with pytest.raises(PrivacyError, match="Step 2 was not planned"):
-        release_step(total, ledger, 0.0, SecretRandom())
+        release(total, ledger, 0.0)
     assert ledger.steps == 1
 
 

@@ -61,12 +61,15 @@ def steps_taken(strategy, options, callbacks=(), ckpt_path=None):
 )
 def test_a_resume_plans_and_takes_the_steps_that_plain_lightning_takes(options, messages):
     plain, private = SaveEverywhere("plain"), SaveEverywhere("private")
-    assert steps_taken(DPStrategy(0.0), options, [private]) == steps_taken("auto", options, [plain])
+    unbroken = steps_taken("auto", options, [plain])
+    assert steps_taken(DPStrategy(0.0), options, [private]) == unbroken
+    spent = unbroken[0]  # the journal counts the first run and every resume
     for plain_path, path in zip(plain.paths, private.paths, strict=True):
         strategy, expected = DPStrategy(0.0), steps_taken("auto", options, ckpt_path=plain_path)
         assert steps_taken(strategy, options, ckpt_path=path) == expected, path
         ledger = strategy.record.ledger
-        assert ledger.steps == ledger.plan.last_step == PrivacyReport.from_checkpoint(path).steps + expected[0], path
+        spent += expected[0]
+        assert ledger.steps == ledger.plan.last_step == spent, path
     assert "halts" not in messages.text
 
 
