@@ -184,7 +184,9 @@ def _write_out(
 
 @functools.cache
 def _has_room(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= 160_000
+    return (
+        device.type == "cuda" and torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor >= 160_000
+    )
 
 
 def _shapes(left: Tensor, window: Window) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
