@@ -4,7 +4,6 @@
 are never copied out. A linear layer is the case of 1×1 patches.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -33,11 +32,12 @@ class Tiling(NamedTuple):
         return {"HEIGHT": self.height, "WIDTH": self.width, "STEP": self.step, **launch}
 
 
-# Chosen by timing on an H200. The wide one needs 128 KB of shared memory; the others fit any GPU that is supported.
+# Chosen by timing on an H200. Each fits the shared memory of any GPU that is supported.
 _FOR_NORMS = Tiling(128, 128, 64, 8, 3)
 _FOR_PRODUCTS = Tiling(128, 64, 64, 4, 3)
-#: Each with the number of programs to aim for.
-_FOR_SUMS, _FOR_WIDE_SUMS = (Tiling(64, 128, 32, 4, 4), 1600), (Tiling(128, 128, 64, 8, 4), 512)
+_FOR_SUMS = Tiling(128, 64, 32, 4, 4)
+# Enough programs to fill a large GPU several times over.
+_PROGRAMS = 1600
 
 
 class Window(NamedTuple):
@@ -164,7 +164,7 @@ def _add_weighted(
 ):  # fmt: skip
     row, column, offset, inside, share = _tile(LEFT, RIGHT, HEIGHT, WIDTH)
     weighted = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for example in tl.range(share, examples, shares, flatten=True):
+    for example in range(share, examples, shares):
         # Scaled after the product, in float32. Scaling an operand would round it, and could raise its norm.
         product = _product(left, right, example, row, column, POSITIONS, LEFT, RIGHT, STEP, "ieee")
         factor = tl.load(factors + example)
@@ -180,13 +180,6 @@ def _write_out(
     row, column, offset, inside, example = _tile(LEFT, RIGHT, HEIGHT, WIDTH)
     product = _product(left, right, example, row, column, POSITIONS, LEFT, RIGHT, STEP, PRECISION)
     tl.store(output + example.to(tl.int64) * (LEFT[2] * RIGHT[4] * RIGHT[5] * RIGHT[2]) + offset, product, inside)
-
-
-@functools.cache
-def _has_room(device: torch.device) -> bool:
-    return (
-        device.type == "cuda" and torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor >= 160_000
-    )
 
 
 def _shapes(left: Tensor, window: Window) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
@@ -207,11 +200,9 @@ def norms(left: Tensor, right: Tensor, window: Window | None = None) -> tuple[Te
 
 def add_weighted(total: Tensor, factors: Tensor, left: Tensor, right: Tensor, window: Window | None = None) -> None:
     """Onto a contiguous float32 matrix. An example whose factor is zero adds nothing, even if it is not finite."""
-    fills_long_steps = -left.shape[1] % 64 < 32
-    tiling, programs = _FOR_WIDE_SUMS if fills_long_steps and _has_room(left.device) else _FOR_SUMS
-    window, tiling = window or Window.of_matrix(*right.shape[1:]), tiling.fitted(*total.shape)
+    window, tiling = window or Window.of_matrix(*right.shape[1:]), _FOR_SUMS.fitted(*total.shape)
     tiles = tiling.tiles(*total.shape)
-    shares = max(1, min(len(left), programs // tiles))
+    shares = max(1, min(len(left), _PROGRAMS // tiles))
     operands = (total, left.contiguous(), right.contiguous(), factors, len(left), shares)
     _add_weighted[(tiles * shares,)](*operands, *_shapes(left, window), **tiling.options())
 
