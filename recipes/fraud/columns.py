@@ -86,7 +86,8 @@ def read_people(table: Table, key: str, strict: bool) -> tuple[list[str], np.nda
     text = _without_decimals(table.text(key))
     advice = "Every row needs its owner. Fill it in, or protect single rows with `--data.unit row`."
     table.refuse(key, strict & _is_in(text, BLANK), advice)
-    people = text.dictionary_encode()
+    # Spreadsheets turn 007 into 7. As two ids, one person would get twice the ε.
+    people = pc.replace_substring_regex(text, r"^0+([0-9]+)$", r"\1").dictionary_encode()
     return people.dictionary.to_pylist(), people.indices.to_numpy()
 
 

@@ -94,6 +94,8 @@ class PaymentData(L.LightningDataModule):
         if "training" not in splits:
             raise RecipeError(f"{table.source} has no row left to train on. Check `split`, or hold out less.")
         self.records = {split: records.select(rows) for split, rows in splits.items()}
+        trained = splits["training"]
+        self.tests_on_protected_units = bool(np.isin(records.units[~trained], records.units[trained]).any())
         if labels.all() or not labels.any():
             log.warning(f"Every row has the same `{table.names[label]}`, so there is nothing to learn.")
         if not self.unit and unit is None:

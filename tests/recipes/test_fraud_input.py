@@ -147,3 +147,15 @@ def test_scaled_values_are_finite_whatever_the_noise_chose():
     for sign in (-1, 1):
         scaling = Scaling.estimate(values, lambda votes, _, sign=sign: sign + 0 * votes[0])
         assert scaling.apply(values).isfinite().all()
+
+
+def test_a_customer_whose_id_lost_its_zeros_is_still_one_unit(load):
+    data = load("customer_id,amount,is_fraud\n007,1,0\n7,2,1\n07.0,3,0\n70,4,0\n000,5,0\n0,6,0\n")
+    assert sorted(np.bincount(data.records["training"].units)) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("split", ["validation", "test"])
+@pytest.mark.parametrize(("customer", "unit", "protected"), [(7, None, True), (8, None, False), (7, "row", False)])
+def test_figures_on_a_trained_customer_are_marked_as_not_private(load, split, customer, unit, protected):
+    data = load(f"customer_id,amount,is_fraud,split\n7,1,0,training\n{customer},2,1,{split}\n", unit=unit)
+    assert data.tests_on_protected_units is protected
