@@ -23,6 +23,7 @@ IMAGE_FOLDERS = {
     "id_code": ("train_images", "train", "images", ""),
     "image": ("train", "resized_train", "resized_train/resized_train", "train_images", "images", ""),
 }
+PATIENT_COLUMNS = ("patient_id", "patient", "subject_id")
 BLANK = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
 
 # The image files of a folder, under each name that a table may call them by.
@@ -33,7 +34,7 @@ def read_labels(table: Path) -> list[Photograph]:
     listing = functools.cache(_list_images)
     photographs = []
     first_lines: dict[str, int] = {}
-    for row in read_table(table, [DEEPDRID, APTOS, EYEPACS], optional=["image_id", "patient_id", "split"]):
+    for row in read_table(table, [DEEPDRID, APTOS, EYEPACS], optional=["image_id", *PATIENT_COLUMNS, "split"]):
         image = _image(row, listing)
         for identity in filter(None, (str(image.resolve()), row.cells.get("image_id"))):
             if (first := first_lines.setdefault(identity, row.line)) != row.line:
@@ -99,10 +100,10 @@ def _grade(row: Row) -> int:
 
 
 def _patient(row: Row, image: Path) -> str | None:
-    if (cell := row.cells.get("patient_id")) is None:
+    if (column := next((name for name in PATIENT_COLUMNS if name in row.cells), None)) is None:
         return patient_in_name(image)
-    if cell.casefold() in BLANK:
-        raise row.error(f"`patient_id` is missing ({cell!r}). Fill it in, so that the patient is protected as a whole.")
+    if (cell := row.cells[column]).casefold() in BLANK:
+        raise row.error(f"`{column}` is missing ({cell!r}). Fill it in, so that the patient is protected as a whole.")
     return plain_id(cell)
 
 

@@ -34,8 +34,8 @@ def split_photographs(
         split = photograph.split or ("test" if is_held_out(photograph.group, test_fraction, key) else "training")
         if split == "validation" and not names_test:
             split = "test"
-        elif split == "training" and is_held_out(photograph.group, validation_fraction, f"{key}/validation"):
-            split = "validation"
+        elif split == "training" and validation_fraction:
+            split = "validation" if is_held_out(photograph.group, validation_fraction, f"{key}/validation") else split
         splits[split].append(photograph)
     if "test" not in splits:
         log.warning("No image falls in the test split, so there will be no test figures.")

@@ -1,5 +1,6 @@
 """The record that every layout is read into, and the names that say whose eye it shows."""
 
+import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,8 +31,10 @@ class Photograph:
 
     @property
     def group(self) -> str:
-        """What a hashed split keeps together."""
-        return self.patient or plain_id(self.image.stem if isinstance(self.image, Path) else str(self.image))
+        """What a hashed split keeps together. In an array that is the pixels, as a position depends on the others."""
+        if isinstance(self.image, Path):
+            return self.patient or plain_id(self.image.stem)
+        return hashlib.sha256(self.image.array.read(self.image.index).tobytes()).hexdigest()
 
 
 def patient_in_name(file: Path) -> str | None:

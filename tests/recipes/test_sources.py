@@ -113,3 +113,14 @@ def test_a_truncated_medmnist_file_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:2000])
     with pytest.raises(RecipeError, match=r"Cannot read .*eyes\.npz"):
         read_photographs(path)
+
+
+def test_an_archived_images_side_does_not_depend_on_its_position(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(60, 8, 8), dtype=np.uint8)
+
+    def trained_on(images):
+        np.savez(tmp_path / "eyes.npz", train_images=images, train_labels=np.zeros(len(images)))
+        photographs = FundusData(str(tmp_path), validation_fraction=0.2).photographs["training"]
+        return {images[photograph.image.index].tobytes() for photograph in photographs}
+
+    assert trained_on(images) - {images[0].tobytes()} == trained_on(images[1:])
