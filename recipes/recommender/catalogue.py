@@ -9,7 +9,8 @@ from ..errors import RecipeError
 from ..tables import Record, Row, read_records
 from .files import ITEM_COLUMNS, MAX_BYTES, check_id, find_column, plain_id, read_lines
 
-FILE_NAMES = ("movies.dat", "movies.csv", "u.item")
+# Not MovieLens' movies.csv: a private export can have that layout too.
+FILE_NAMES = ("movies.dat", "u.item")
 YEAR = re.compile(r"([12][0-9]{3})(?:[.,]0+)?")
 YEAR_IN_TITLE = re.compile(r"\(([12][0-9]{3})\)")
 FIRST_GENRE_FLAG = 5  # in u.item, after the id, the title, two dates and a link

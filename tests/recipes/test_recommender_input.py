@@ -128,6 +128,8 @@ def test_only_a_published_folders_catalogue_is_public_unasked(tmp_path):
     assert load(ratings, scale=5, catalogue=str(catalogue)).items.listed == ["31"]
     write(ratings, TABLE.replace("user,item", "userId,movieId"))
     assert load(ratings).items.listed == []
+    assert load(tmp_path).items.listed == []  # a private export can have MovieLens' CSV layout
+    write(tmp_path / "movies.dat", "31::A film (1995)::Drama\n")
     assert load(tmp_path).examples.places[:, 0].astype(bool).tolist() == [False, True, False]  # 1029 is hashed
 
 
