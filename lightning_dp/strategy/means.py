@@ -31,9 +31,10 @@ def private_mean(trainer: Trainer, values: Any, bound: float, budget_share: floa
     budget_share = require_number("budget_share", budget_share, above=0, below=1)
     values = _as_rows(values)
 
-    if (path := lightning_internals.checkpoint_to_restore(trainer)) and not strategy.is_training:
-        strategy.restore_record(strategy.load_checkpoint(path, lightning_internals.loads_weights_only()))
     in_hook = lightning_internals.is_running(trainer)
+    is_restored = strategy.is_training or (in_hook and strategy.mean_calls[in_hook])
+    if not is_restored and (path := lightning_internals.checkpoint_to_restore(trainer)):
+        strategy.restore_record(strategy.load_checkpoint(path, lightning_internals.loads_weights_only()))
     strategy.mean_calls[in_hook] += 1
     place = f"{'hook' if in_hook else 'direct'} {strategy.mean_calls[in_hook]}"
     call = f"{place}: {list(values.shape)}, {bound}, {budget_share}"
