@@ -22,6 +22,8 @@ from lightning_dp.gradients.state import StateGuard
 from lightning_dp.gradients.torch_internals import plain_execution, replaced
 
 _SKETCH = 1021
+# A step may initialise a weight from its batch. Copies of the largest would double the run's peak memory.
+_LARGEST_WATCHED = 1 << 22
 _DIVISIONS = {"truediv", "itruediv", "idiv", "div", "divide", "true_divide"}
 
 
@@ -78,12 +80,13 @@ class Rehearsal:
 
     def __init__(self, model: nn.Module, step: Callable[[Sequence[int]], Any], parameters: Sequence[Tensor]) -> None:
         self._guard, self._step, self._parameters = StateGuard(model), step, parameters
+        self._model = model
         self.mode = _Additive(parameters[0].device)
 
     @contextlib.contextmanager
     def _trial(self) -> Iterator[None]:
         self._guard.begin_step()
-        self._guard.copy_values(include_weights=False)
+        self._guard.copy_values(_LARGEST_WATCHED)
         try:
             with torch.enable_grad(), plain_execution(), ieee_float32():
                 yield
@@ -102,6 +105,13 @@ class Rehearsal:
         with self._trial(), replaced(self.mode, "drops_divisors", False):
             loss = [loss_in(self._run(rows, seed=0)) for rows in batches][-1]
             return 0.0 if loss is None else float(loss.detach())
+
+    def state_after(self, rows: Sequence[int]) -> dict[str, Tensor]:
+        """The buffers and watched weights, as a batch leaves them."""
+        with self._trial():
+            self._run(rows, seed=0)
+            named = (*self._model.named_buffers(), *self._model.named_parameters())
+            return {name: t.detach().to_dense().clone() for name, t in named if t.numel() <= _LARGEST_WATCHED}
 
     def sketch(self, rows: Sequence[int], seed: int, scale: float = 1.0) -> Tensor:
         """A short linear summary of the loss and its gradient. `scale` changes only how the gradient is rounded."""
@@ -129,6 +139,18 @@ def refuse_carried_state(rehearsal: Rehearsal, rows: Sequence[int]) -> None:
             "`training_step` keeps something from one batch in an attribute and uses it on the next, which would "
             "carry private data past the noise. Compute the loss from the batch and the parameters alone."
         )
+
+
+def refuse_batch_writes(rehearsal: Rehearsal, rows: Sequence[int]) -> None:
+    """For runs that also make ordinary passes, where code may record what it skips on a batch of one."""
+    first, second = rehearsal.state_after(rows[:2]), rehearsal.state_after(rows[-2:])
+    for name, values in first.items():
+        other = second.get(name, values)
+        if values.shape == other.shape and not torch.allclose(values, other, equal_nan=True):
+            raise PrivacyError(
+                f"On a batch of several examples, `training_step` writes to `{name}`, so `log_raw_metrics=True` would "
+                "record private data in the model. Stop updating it in training, or leave raw metrics off."
+            )
 
 
 def refuse_coupled_loss(rehearsal: Rehearsal, rows: Sequence[int], pad_alike: bool) -> None:

@@ -64,7 +64,7 @@ class Engine:
         self.guard.begin_step()
         self._python_seed = random.getrandbits(63)
         if not keep_state:
-            self.guard.copy_values(include_weights=False)
+            self.guard.copy_values(largest_weight=0)
         finished = False
         try:
             for group in groups:

@@ -4,6 +4,7 @@ Every pass of a step starts from the same state, so no example reaches another t
 write is applied once, with a placeholder for anything that may have come from data.
 """
 
+import math
 import operator
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
@@ -93,11 +94,14 @@ class StateGuard:
     def data_was_read(self) -> None:
         """From now on, data can be written through plain Python values, so keep copies to compare with."""
         self._has_read = True
-        self.copy_values(include_weights=True)
+        self.copy_values(largest_weight=math.inf)
 
-    def copy_values(self, include_weights: bool) -> None:
+    def copy_values(self, largest_weight: float) -> None:
+        """Of every tensor but the weights with more numbers than this."""
         for tensor in self._tensors:
-            if tensor not in self._values and (include_weights or not isinstance(tensor, nn.Parameter)):
+            if tensor not in self._values and (
+                not isinstance(tensor, nn.Parameter) or tensor.numel() <= largest_weight
+            ):
                 self._values[tensor] = tensor.detach().clone()
 
     def end_pass(self, completed: bool = True) -> None:

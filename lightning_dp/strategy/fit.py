@@ -157,7 +157,8 @@ class PrivateFit:
 
     def _rehearse(self, trainable: list[Tensor], population: Population, physical_size: int) -> None:
         refuse_parameters(self._module, trainable)
-        rehearse(self._module, self._engine, self._step, population, trainable, self._withholding, physical_size)
+        raw = self._settings.log_raw_metrics
+        rehearse(self._module, self._engine, self._step, population, trainable, self._withholding, physical_size, raw)
         self._withheld_outputs |= StandIn(self._engine.extra_outputs, population.batch_size).batch()
         if self._settings.compile:
             self._engine.compile(WatchedInputs(self._trainer, self._step))

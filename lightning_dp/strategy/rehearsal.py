@@ -9,7 +9,13 @@ from torch.utils.data import default_collate
 
 from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients import ClippedSum, Engine
-from lightning_dp.gradients.coupling import Rehearsal, differ, refuse_carried_state, refuse_coupled_loss
+from lightning_dp.gradients.coupling import (
+    Rehearsal,
+    differ,
+    refuse_batch_writes,
+    refuse_carried_state,
+    refuse_coupled_loss,
+)
 from lightning_dp.strategy.population import Population
 from lightning_dp.strategy.user_step import UserStep
 from lightning_dp.strategy.withholding import Withholding
@@ -23,6 +29,7 @@ def rehearse(
     parameters: list[Tensor],
     withholding: Withholding,
     physical_size: int,
+    raw_metrics: bool,
 ) -> None:
     units = np.unique(np.linspace(0, population.size - 1, 32 if physical_size >= 4 else 7).astype(np.int64))
 
@@ -35,6 +42,8 @@ def rehearse(
 
     rehearsal = Rehearsal(module, lambda rows: step.on_plain_batch(population.rows.batch(np.array(rows))), parameters)
     rows = units.tolist()
+    if raw_metrics:
+        refuse_batch_writes(rehearsal, rows)
     if engine.guard.has_written:
         refuse_carried_state(rehearsal, rows)
     if engine.guard.has_written_after_reading:

@@ -1,5 +1,6 @@
 """Nothing from training data is written into the model. `fix_model` is the remedy for BatchNorm."""
 
+import contextlib
 import copy
 import pickle
 
@@ -72,6 +73,24 @@ def test_writing_data_into_the_model_is_refused(name, mode):
     net = Wired(lambda m, x: (WRITES[name](m, x), m.a(x))[1], a=nn.Linear(4, 3), frozen=frozen)
     net.register_buffer("seen", torch.zeros(4))
     assert_refused_untouched(net, r"writes to `net\.(seen|a\.bias|frozen)`", mode=mode)
+
+
+def writing_on_real_batches(name):
+    net = Wired(lambda m, x: (len(x) > 1 and WRITES[name](m, x), m.a(x))[1], a=nn.Linear(4, 3))
+    net.register_buffer("seen", torch.zeros(4))
+    return net
+
+
+@pytest.mark.parametrize("name", ["in place", "by assignment", "into a weight"])
+@pytest.mark.parametrize("raw_metrics", [False, True])
+def test_a_write_that_only_real_batches_make_never_stays_in_the_model(name, raw_metrics):
+    net = writing_on_real_batches(name)
+    before = copy.deepcopy(net.state_dict())
+    trainer = quiet_trainer(DPStrategy(noise_multiplier=1.0, log_raw_metrics=raw_metrics))
+    with contextlib.suppress(PrivacyError):
+        trainer.fit(Task(net), DataLoader(table(), batch_size=16))
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+    assert not raw_metrics or trainer.strategy.report().steps == 0
 
 
 def test_an_embedding_that_renormalises_touched_rows_is_refused():
