@@ -10,31 +10,47 @@ if TYPE_CHECKING:
     from lightning_dp.gradients import fix_model, register_rule
     from lightning_dp.strategy import DistributedDPStrategy, DPStrategy, PrivacyUnits, is_private, private_mean
 
-__all__ = [
-    "AdaptiveClipping",
-    "DPStrategy",
-    "DistributedDPStrategy",
-    "NoiseDecay",
-    "PerSampleGradients",
-    "PrivacyBudget",
-    "PrivacyError",
-    "PrivacyReport",
-    "PrivacyUnits",
-    "fix_model",
-    "is_private",
-    "private_mean",
-    "register_rule",
-]
-
-# Searched in this order, lightest first, so that a name loads torch only if it needs it.
-_HOMES = ("errors", "accounting", "gradients", "callbacks", "strategy")
+# Each name is imported on first use, so that it loads torch only if it needs it.
+_HOMES = {
+    "AdaptiveClipping": "callbacks",
+    "AugmentationMultiplicity": "callbacks",
+    "AutomaticClipping": "callbacks",
+    "DPAdam": "mechanism.adam",
+    "DPStrategy": "strategy",
+    "DatasetLedger": "accounting.dataset_ledger",
+    "DistributedDPStrategy": "strategy",
+    "GradientDiagnostics": "callbacks.gradient_diagnostics",
+    "InitialClipNorm": "callbacks",
+    "LayerNoise": "callbacks",
+    "NoiseDecay": "callbacks",
+    "PerSampleGradients": "callbacks",
+    "Phase": "accounting",
+    "PrivacyBudget": "callbacks",
+    "PrivacyError": "errors",
+    "PrivacyReport": "accounting",
+    "PrivacyUnits": "strategy",
+    "PrivateMetric": "summaries.private_metric",
+    "audit": "tuning.auditing",
+    "fix_model": "gradients",
+    "is_private": "strategy",
+    "plan": "tuning.planner",
+    "plan_summary": "summaries.planning",
+    "private_count": "summaries.statistics",
+    "private_average": "summaries.statistics",
+    "private_mean": "strategy",
+    "private_sum": "summaries.statistics",
+    "private_whitening": "strategy.whitening",
+    "register_rule": "gradients",
+    "summary_report": "summaries.reports",
+    "tune": "tuning.sweep",
+}
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    homes = (importlib.import_module(f"{__name__}.{home}") for home in _HOMES)
-    return next(getattr(home, name) for home in homes if hasattr(home, name))
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,21 +1,17 @@
 """The commands and their arguments."""
 
 import argparse
-import importlib.util
 import io
-import math
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_dp.cli import catalogue
-from lightning_dp.cli.errors import UsageError, describe
-from lightning_dp.cli.privacy_options import PrivacyOptions
+from lightning_dp.cli import arguments, audit, catalogue, ledger, plan, report, summary, tune
+from lightning_dp.cli.errors import describe
 
-RECIPES_EXTRA = ("jsonargparse", "docstring_parser", "typeshed_client", "pandas", "PIL", "timm", "torchvision")
 RUN_USAGE = """%(prog)s NAME|FILE.yaml [--data.path P] [--epsilon E | --noise-multiplier S | --no-privacy]
-                        [--out DIR] [--ckpt_path FILE] [--any.config.key VALUE ...]"""
+                        [--ledger PATH] [--out DIR] [--ckpt_path FILE] [--any.config.key VALUE ...]"""
 RUN_EPILOG = """Any key of the config can be set too, such as --trainer.max_epochs 5 or --model.finetune true.
 --print_config shows every key with its value."""
 
@@ -25,11 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a redirected Windows console has no ε
     parser = _parser()
-    args, overrides = parser.parse_known_args(argv)
-    if overrides and args.command is not _run:
-        parser.error(f"unrecognized arguments: {shlex.join(overrides)}")
+    args, unknown = parser.parse_known_args(argv)
+    if unknown and not args.takes_overrides:
+        parser.error(f"unrecognized arguments: {shlex.join(unknown)}")
     try:
-        args.command(argparse.Namespace(**vars(args), overrides=overrides))
+        args.command(argparse.Namespace(**vars(args), unknown=unknown))
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
@@ -56,31 +52,24 @@ def _copy(args: argparse.Namespace) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     config = catalogue.find_config(args.recipe)
-    _require_extra("run")
+    arguments.require_extra("run")
     from lightning_dp.cli.run import run
 
-    data_path = [] if args.data_path is None else [f"--data.path={args.data_path}"]
-    privacy = PrivacyOptions(args.epsilon, args.noise_multiplier, args.no_privacy)
-    run(config, [*args.overrides, *data_path], privacy, args.out, args.ckpt_path)
+    run(config, arguments.overrides(args), arguments.privacy_options(args), args.out, args.ckpt_path)
 
 
 def _predict(args: argparse.Namespace) -> None:
-    _require_extra("predict")
+    arguments.require_extra("predict")
     from lightning_dp.cli.predict import predict
 
     predict(args.checkpoint, args.input, args.out, args.model)
-
-
-def _require_extra(command: str) -> None:
-    if missing := ", ".join(name for name in RECIPES_EXTRA if importlib.util.find_spec(name) is None):
-        raise UsageError(f'`{command}` needs {missing}. Install the extra: pip install "lightning-dp[recipes]"')
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lightning-dp", description="Differentially private training for PyTorch Lightning."
     )
-    parser.set_defaults(traceback=False)
+    parser.set_defaults(takes_overrides=False)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     commands.add_parser("list", help="show the built-in recipes").set_defaults(command=_list)
@@ -96,17 +85,8 @@ def _parser() -> argparse.ArgumentParser:
         "run", help="train and test a recipe or a config", usage=RUN_USAGE, epilog=RUN_EPILOG, allow_abbrev=False
     )
     run.set_defaults(command=_run)
-    run.add_argument("recipe", metavar="NAME|FILE.yaml", help="a name from `lightning-dp list`, or a config file")
-    run.add_argument("--data.path", dest="data_path", metavar="P", help="your data; without it, the data is synthetic")
-    privacy = run.add_mutually_exclusive_group()
-    privacy.add_argument("--epsilon", type=_above_zero, metavar="E", help="the privacy budget")
-    privacy.add_argument(
-        "--noise-multiplier",
-        type=_at_least_zero,
-        metavar="S",
-        help="fix the noise, drop the budget and report the cost",
-    )
-    privacy.add_argument("--no-privacy", action="store_true", help="train an ordinary baseline, with no guarantee")
+    arguments.add_recipe(run)
+    arguments.add_privacy_options(run)
     run.add_argument("--out", type=Path, metavar="DIR", help="where to write; default: a new folder in runs/")
     run.add_argument("--ckpt_path", "--ckpt-path", "--trainer.ckpt_path", type=Path, metavar="FILE", help="resume this")
 
@@ -117,25 +97,8 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--out", type=Path, metavar="FILE.csv", help="a new file; default: standard output")
     predict.add_argument("--model", metavar="MODULE.CLASS", help="the model's class, if it is not a built-in recipe's")
 
-    for command in (run, predict):
+    for module in (plan, tune, report, audit, summary, ledger):
+        module.add_command(commands)
+    for command in commands.choices.values():
         command.add_argument("--traceback", action="store_true", help="show where an error was raised")
     return parser
-
-
-def _at_least_zero(text: str) -> float:
-    if not 0 <= (number := _number(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be a finite number, at least 0, but is {text!r}")
-    return number
-
-
-def _above_zero(text: str) -> float:
-    if not 0 < (number := _number(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be a finite number above 0, but is {text!r}")
-    return number
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan

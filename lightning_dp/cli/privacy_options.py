@@ -2,6 +2,7 @@
 
 import pkgutil
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import lightning_dp
@@ -17,6 +18,7 @@ class PrivacyOptions:
     epsilon: float | None = None
     noise_multiplier: float | None = None
     no_privacy: bool = False
+    ledger: Path | None = None
 
     def apply(self, trainer: Section) -> None:
         callbacks = trainer["callbacks"] or []

@@ -21,7 +21,7 @@ from lightning_dp.errors import PrivacyError
 from lightning_dp.strategy import lightning_internals, recovery
 from lightning_dp.strategy.fit import PrivateFit
 from lightning_dp.strategy.loader import PoissonLoader, Ticket
-from lightning_dp.strategy.planning import plan_fit
+from lightning_dp.strategy.planning import book_mean, plan_fit
 from lightning_dp.strategy.progress import PrivacyProgress
 from lightning_dp.strategy.refusals import refuse_model_settings, refuse_trainer_settings
 from lightning_dp.strategy.settings import Record, Settings
@@ -127,6 +127,11 @@ class PrivateStrategy(Private, Strategy):
         """Those of this fit's checkpoints, and any earlier ones that are still there."""
         wanted = recovery.checkpoint_folders(self._trainer)
         return [folder for folder in map(Path, self.record.journal_folders) if folder in wanted or folder.is_dir()]
+
+    def book_mean(self, trainer: Trainer, share: float, units: int) -> float:
+        """Count one Gaussian release on all the units, before it is made. Returns its noise multiplier."""
+        self.refuse_lone_release(trainer)
+        return book_mean(self.record.ledger, trainer, self.settings, share, units)
 
     def add_up(self, values: Tensor) -> None:
         """Over all processes."""

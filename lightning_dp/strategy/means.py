@@ -5,7 +5,6 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_dp.callbacks import PrivacyBudget
 from lightning_dp.errors import PrivacyError, require_number
 from lightning_dp.mechanism import release_mean
 from lightning_dp.strategy import lightning_internals
@@ -42,14 +41,7 @@ def private_mean(trainer: Trainer, values: Any, bound: float, budget_share: floa
     if call not in record.means:
         if strategy.is_training:
             raise PrivacyError("`private_mean` was called after σ was fixed. Call it in `setup` or `on_fit_start`.")
-        strategy.refuse_lone_release(trainer)
-        budget = callback.budget if (callback := PrivacyBudget.of(trainer)) else None
-        terms: dict[str, Any] = {"units": len(values), "budget": budget, "accountant": settings.accountant}
-        sigma = record.ledger.mean_noise_multiplier(
-            share=budget_share, noise_multiplier=settings.noise_multiplier, **terms
-        )
-        record.ledger.book_mean(sigma, **terms)
-        record.ledger.caveats |= {"unsafe_seed"} if settings.unsafe_seed is not None else set()
+        sigma = strategy.book_mean(trainer, budget_share, len(values))
         mean = release_mean(values, bound, sigma, settings.random("mean", len(record.ledger.means)))
         # The first process's draw is the release. The others' are never seen.
         record.means[call], record.ledger = strategy.broadcast((mean.flatten().tolist(), record.ledger))

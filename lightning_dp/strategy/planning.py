@@ -1,5 +1,7 @@
 """Turns the Trainer's limits, its callbacks and the loader into the ledger's plan."""
 
+from typing import Any
+
 from lightning.pytorch import Trainer
 
 from lightning_dp.accounting import Ledger
@@ -24,3 +26,12 @@ def plan_fit(ledger: Ledger, trainer: Trainer, settings: Settings, loader: Poiss
     )
     ledger.caveats |= {"raw_metrics"} if settings.log_raw_metrics else set()
     ledger.caveats |= {"unsafe_seed"} if settings.unsafe_seed is not None else set()
+
+
+def book_mean(ledger: Ledger, trainer: Trainer, settings: Settings, share: float, units: int) -> float:
+    budget = callback.budget if (callback := PrivacyBudget.of(trainer)) else None
+    terms: dict[str, Any] = {"units": units, "budget": budget, "accountant": settings.accountant}
+    sigma = ledger.mean_noise_multiplier(share=share, noise_multiplier=settings.noise_multiplier, **terms)
+    ledger.book_mean(sigma, **terms)
+    ledger.caveats |= {"unsafe_seed"} if settings.unsafe_seed is not None else set()
+    return sigma

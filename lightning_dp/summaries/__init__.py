@@ -1,0 +1,1 @@
+"""Releases other than a model: summary reports, single statistics and private metrics."""
