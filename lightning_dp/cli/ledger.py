@@ -1,4 +1,53 @@
-from lightning_dp.cli.arguments import Commands
+"""`lightning-dp ledger`: show a dataset's budget, or start one."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lightning_dp.cli.arguments import Commands, above_zero, at_least_zero
+from lightning_dp.cli.errors import UsageError
+
+if TYPE_CHECKING:
+    from lightning_dp.accounting.dataset_ledger import Statement
 
 
-def add_command(commands: Commands) -> None: ...
+def add_command(commands: Commands) -> None:
+    command = commands.add_parser("ledger", help="show what a dataset's budget was spent on, or start a budget")
+    command.set_defaults(command=_ledger)
+    command.add_argument("path", metavar="PATH", type=Path, help="the ledger's file")
+    command.add_argument("--json", action="store_true", help="write JSON")
+    new = command.add_argument_group("starting a ledger")
+    new.add_argument("--create", action="store_true", help="write a new ledger; an existing file is never replaced")
+    new.add_argument("--epsilon", type=above_zero, metavar="E", help="the total ε of all releases")
+    new.add_argument("--delta", type=at_least_zero, metavar="D", help="the total δ of all releases; default: 1e-4")
+
+
+def _ledger(args: argparse.Namespace) -> None:
+    from lightning_dp.accounting.dataset_ledger import DEFAULT_DELTA, DatasetLedger
+
+    if args.create:
+        if args.epsilon is None:
+            raise UsageError("--create needs the dataset's total budget. Add --epsilon E.")
+        DatasetLedger.create(args.path, args.epsilon, DEFAULT_DELTA if args.delta is None else args.delta)
+    elif args.epsilon is not None or args.delta is not None:
+        raise UsageError("--epsilon and --delta set the total of a new ledger, which never changes. Add --create.")
+    statement = DatasetLedger(args.path).statement()
+    print(_as_json(statement) if args.json else _as_table(statement))
+
+
+def _as_json(statement: "Statement") -> str:
+    sums = {name: getattr(statement, name)._asdict() for name in ("total", "spent", "balance")}
+    return json.dumps(sums | {"entries": [vars(entry) for entry in statement.entries]}, indent=2, allow_nan=False)
+
+
+def _as_table(statement: "Statement") -> str:
+    rows = [["", "", "ε", "δ", ""]]
+    for entry in statement.entries:
+        rows.append([entry.time, entry.kind, f"{entry.epsilon:g}", f"{entry.delta:g}", entry.description])
+    for name in ("spent", "total", "balance"):
+        rows.append([name.capitalize(), "", *(f"{value:g}" for value in getattr(statement, name)), ""])
+    # A line break or a terminal's escape in a description must not pass for another entry.
+    rows = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

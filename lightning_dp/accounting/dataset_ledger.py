@@ -1,0 +1,263 @@
+"""One file that holds a dataset's total (ε, δ), and every release charged to it.
+
+Entries add up by sequential composition. A change takes a lock, reads the file, and replaces it whole, so a process
+that is killed leaves the old file or the new one, and reading needs no lock.
+"""
+
+import contextlib
+import json
+import math
+import os
+import shlex
+import shutil
+import sys
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from filelock import FileLock, Timeout
+
+from lightning_dp.accounting.journal import replacing
+from lightning_dp.errors import PrivacyError, require_integer, require_number
+
+#: Room for ten training runs at the largest δ that a run takes by default.
+DEFAULT_DELTA = 1e-4
+
+_FORMAT = "lightning-dp dataset ledger"
+_VERSION = 1
+_LARGEST_BYTES = 2**26
+_LOCK_SECONDS = 120
+
+
+class Amount(NamedTuple):
+    epsilon: float
+    delta: float
+
+    def __str__(self) -> str:
+        return f"ε = {self.epsilon!r}, δ = {self.delta!r}"
+
+
+@dataclass(frozen=True)
+class Charge:
+    """One release, or one training run (`key`) with all its resumes, which has taken `progress` steps."""
+
+    epsilon: float
+    delta: float
+    kind: str
+    description: str
+    time: str
+    key: str | None
+    progress: int
+
+
+@dataclass
+class Statement:
+    """What a ledger held at one moment."""
+
+    total: Amount
+    entries: list[Charge]
+
+    @property
+    def spent(self) -> Amount:
+        return Amount(*map(float, self._exactly_spent()))
+
+    @property
+    def balance(self) -> Amount:
+        """Rounded down, so that charging exactly the balance succeeds."""
+        return Amount(*map(_float_at_most, self._exactly_left()))
+
+    @property
+    def is_overspent(self) -> bool:
+        return min(self._exactly_left()) < 0
+
+    def _exactly_spent(self) -> list[Fraction]:
+        return [sum((_exact(getattr(entry, name)) for entry in self.entries), Fraction()) for name in Amount._fields]
+
+    def _exactly_left(self) -> list[Fraction]:
+        return [_exact(total) - spent for total, spent in zip(self.total, self._exactly_spent(), strict=True)]
+
+
+class DatasetLedger:
+    """The budget of one dataset, across training runs, sweeps and reports, safe to share between processes."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        # Resolved, so that every name of the file takes the same lock, and a link is written through, not replaced.
+        self.path = Path(path).expanduser().resolve()
+        self.statement()
+
+    @classmethod
+    def create(cls, path: str | os.PathLike[str], epsilon: float, delta: float = DEFAULT_DELTA) -> Self:
+        """Start a ledger with this total. An existing file is never overwritten."""
+        total = _amount(require_number("epsilon", epsilon, above=0), delta)
+        file = Path(path).expanduser().resolve()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(file):
+            if file.exists():
+                raise PrivacyError(
+                    f"{file} already exists, and replacing a ledger would forget what was spent. "
+                    "Use it as it is, or give a different dataset's ledger another name."
+                )
+            _write(file, Statement(total, []))
+        return cls(file)
+
+    def statement(self) -> Statement:
+        return _read(self.path)
+
+    @property
+    def entries(self) -> list[Charge]:
+        return self.statement().entries
+
+    @property
+    def total(self) -> Amount:
+        return self.statement().total
+
+    @property
+    def spent(self) -> Amount:
+        return self.statement().spent
+
+    @property
+    def balance(self) -> Amount:
+        return self.statement().balance
+
+    def charge(
+        self, epsilon: float, delta: float, *, kind: str, description: str, key: str | None = None, progress: int = 0
+    ) -> None:
+        """Write a release down before it is made, or refuse it. The entry is on disk when this returns.
+
+        A training run passes its id as `key`, its steps so far as `progress`, and the cost of the whole run. If it
+        continues from the furthest step on record, its entry rises to that cost. From an earlier step it is a fork of
+        an older copy, which repeats steps with new noise, and pays in full.
+        """
+        entry = _entry(epsilon, delta, kind, description, key, progress)
+        with _locked(self.path):
+            _write(self.path, self._after(entry))
+
+    def require(self, epsilon: float, delta: float, key: str | None = None, progress: int = sys.maxsize) -> None:
+        """Refuse what `charge` would refuse now, and write nothing. With no `progress`, the run is taken as no fork."""
+        self._after(_entry(epsilon, delta, "", "", key, progress))
+
+    def note_progress(self, key: str, progress: int) -> None:
+        """Record that a charged run has taken `progress` steps, so that a resume from before them counts as a fork."""
+        progress = require_integer("progress", progress, at_least=0)
+        with _locked(self.path):
+            statement = self.statement()
+            if not (own := _places(statement, key)):
+                raise PrivacyError(f"The ledger {self.path} has no entry for the run {key}. Charge the run first.")
+            if progress > statement.entries[own[-1]].progress:
+                statement.entries[own[-1]] = replace(statement.entries[own[-1]], progress=progress)
+                _write(self.path, statement)
+
+    def _after(self, new: Charge) -> Statement:
+        before = self.statement()
+        entries = list(before.entries)
+        own = _places(before, new.key)
+        is_fork = any(entries[place].progress > new.progress for place in own)
+        if own and not is_fork:
+            # Which of several forks goes on is unknown. Raising the cheapest costs at least as much as any other.
+            place = min(own, key=lambda place: (entries[place].epsilon, entries[place].delta))
+            old = entries[place]
+            entries[place] = replace(
+                new, epsilon=max(old.epsilon, new.epsilon), delta=max(old.delta, new.delta), time=old.time
+            )
+        else:
+            entries.append(new)
+        after = Statement(before.total, entries)
+        if after.is_overspent:
+            fork = " It resumes from an older copy of a run that has gone further, so it pays in full." * is_fork
+            raise PrivacyError(
+                f"This needs {Amount(new.epsilon, new.delta)}, but the ledger {self.path} has only {before.balance} "
+                f"left of {before.total}.{fork} Ask for a smaller ε or δ. "
+                f"`lightning-dp ledger {shlex.quote(str(self.path))}` shows what was spent."
+            )
+        return after
+
+
+def _entry(epsilon: float, delta: float, kind: str, description: str, key: str | None, progress: int) -> Charge:
+    if epsilon == math.inf:
+        raise PrivacyError(
+            "A release with no noise has ε = ∞, which no ledger can pay for. Add noise, or set a budget."
+        )
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    progress = require_integer("progress", progress, at_least=0)
+    return Charge(*_amount(epsilon, delta), str(kind), str(description), now, key, progress)
+
+
+def _amount(epsilon: float, delta: float) -> Amount:
+    return Amount(require_number("epsilon", epsilon, at_least=0), require_number("delta", delta, at_least=0, below=1))
+
+
+def _places(statement: Statement, key: str | None) -> list[int]:
+    return [place for place, entry in enumerate(statement.entries) if key is not None and entry.key == key]
+
+
+def _exact(value: float) -> Fraction:
+    """The number as it is written, so that three charges of 0.1 make 0.3."""
+    return Fraction(repr(value))
+
+
+def _float_at_most(value: Fraction) -> float:
+    nearest = float(value)
+    return nearest if _exact(nearest) <= value else math.nextafter(nearest, -math.inf)
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The system frees the lock when its process dies. It is a file of its own, because the ledger gets replaced."""
+    try:
+        with FileLock(path.with_name(f".{path.name}.lock"), timeout=_LOCK_SECONDS):
+            yield
+    except Timeout:
+        raise PrivacyError(
+            f"Another process has held the ledger {path} for {_LOCK_SECONDS} s. If it is suspended, resume or end it."
+        ) from None
+
+
+def _read(path: Path) -> Statement:
+    if not path.is_file():
+        raise PrivacyError(
+            f"There is no ledger at {path}. Check the path. To start a new budget for a dataset, run: "
+            f"lightning-dp ledger {shlex.quote(str(path))} --create --epsilon TOTAL"
+        )
+    try:
+        stored = json.loads(path.read_bytes()) if path.stat().st_size <= _LARGEST_BYTES else {}
+        is_newer = stored["format"] == _FORMAT and stored["version"] > _VERSION
+        if not is_newer and stored.pop("checksum") == _checksum(stored):
+            return Statement(Amount(**stored["total"]), [Charge(**entry) for entry in stored["entries"]])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        is_newer = False
+    if is_newer:
+        raise PrivacyError(f"The ledger {path} was written by a newer lightning_dp. Upgrade to read it.")
+    raise PrivacyError(
+        f"{path} is not a ledger, or is damaged or edited, so what was spent is unknown. "
+        "Check the path, or restore the file from a backup."
+    )
+
+
+def _write(path: Path, statement: Statement) -> None:
+    stored = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "total": statement.total._asdict(),
+        "entries": [vars(entry) for entry in statement.entries],
+    }
+    content = json.dumps(stored | {"checksum": _checksum(stored)}, indent=1).encode() + b"\n"
+    if len(content) > _LARGEST_BYTES:
+        raise PrivacyError(f"The ledger {path} would pass {_LARGEST_BYTES >> 20} MiB. Start one with its balance.")
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+        if path.exists():
+            shutil.copymode(path, partial)
+    if sys.platform != "win32":  # the new name survives a power cut only once its folder is flushed
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def _checksum(stored: dict[str, Any]) -> str:
+    return f"{zlib.crc32(json.dumps(stored, sort_keys=True).encode()):08x}"
