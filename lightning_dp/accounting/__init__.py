@@ -1,15 +1,28 @@
 """What a run may spend, what it has spent, and the statement of both. No Lightning, and no tensors.
 
-To check the guarantee, read `schedule` (the σ of each step), `run` (the ε of those steps), `plan` (where to stop)
+To check the guarantee, read `schedule` (the σ of each step), `run` (the ε of those steps), `planning` (where to stop)
 and `ledger` (what was done).
 """
 
 from lightning_dp.accounting.accountants import ACCOUNTANTS
-from lightning_dp.accounting.budget import Budget
+from lightning_dp.accounting.budget import Budget, Phase
 from lightning_dp.accounting.checkpoint import CHECKPOINT_KEY
-from lightning_dp.accounting.ledger import Ledger, Mean
+from lightning_dp.accounting.ledger import Ledger
 from lightning_dp.accounting.plan import Plan
 from lightning_dp.accounting.report import PrivacyReport
 from lightning_dp.accounting.schedule import Decay, Schedule
+from lightning_dp.accounting.side_releases import Mean, Request
 
-__all__ = ["ACCOUNTANTS", "CHECKPOINT_KEY", "Budget", "Decay", "Ledger", "Mean", "Plan", "PrivacyReport", "Schedule"]
+__all__ = [
+    "ACCOUNTANTS",
+    "CHECKPOINT_KEY",
+    "Budget",
+    "Decay",
+    "Ledger",
+    "Mean",
+    "Phase",
+    "Plan",
+    "PrivacyReport",
+    "Request",
+    "Schedule",
+]

@@ -1,11 +1,50 @@
 """The (ε, δ) that a run may spend."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context
+from typing import Any
 
-from lightning_dp.errors import PrivacyError, require_number
+from lightning_dp.errors import PrivacyError, require_integer, require_number
 
 SMALLEST_DELTA = 1e-12
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A part of training with a σ of its own.
+
+    Args:
+        epsilon: How much it adds to the run's ε. Phases are accounted jointly, so a later one gets more for that.
+        epochs: How long it lasts.
+        unfreeze: The names of submodules or parameters that stay frozen until it starts.
+    """
+
+    epsilon: float
+    epochs: int
+    unfreeze: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "epsilon", require_number("epsilon", self.epsilon, above=0))
+        object.__setattr__(self, "epochs", require_integer("epochs", self.epochs, at_least=1))
+        names = [self.unfreeze] if isinstance(self.unfreeze, str) else self.unfreeze
+        if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+            raise PrivacyError(f"`unfreeze` must list names such as 'backbone', but is {self.unfreeze!r}.")
+        object.__setattr__(self, "unfreeze", tuple(names))
+
+
+def as_phases(phases: Any) -> tuple[Phase, ...]:
+    """Each may also be a dict of `Phase`'s arguments, or a pair (epsilon, epochs)."""
+    try:
+        return tuple(
+            one if isinstance(one, Phase) else Phase(**one) if isinstance(one, Mapping) else Phase(*one)
+            for one in (() if phases is None else phases)
+        )
+    except TypeError:
+        raise PrivacyError(
+            f"`phases` must be a list such as [Phase(epsilon=2.0, epochs=10), Phase(epsilon=1.0, epochs=5)], "
+            f"but is {phases!r}."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -15,6 +54,7 @@ class Budget:
     epsilon: float
     delta: float | None = None
     reserve: float = 0.0
+    phases: tuple[Phase, ...] = ()
 
     def __post_init__(self) -> None:
         # Stored as plain floats: a NumPy scalar would stop a checkpoint from loading with `weights_only=True`.
@@ -28,6 +68,9 @@ class Budget:
                     f"Use at least {SMALLEST_DELTA:g}, or leave it out to get min(1e-5, N^-1.1)."
                 )
             object.__setattr__(self, "delta", delta)
+        object.__setattr__(self, "phases", as_phases(self.phases))
+        if (total := sum(phase.epsilon for phase in self.phases)) > self.spendable * (1 + 1e-9):
+            raise PrivacyError(f"The phases add up to ε = {total:g}, over the budget of {self}. Raise `epsilon`.")
 
     @property
     def spendable(self) -> float:

@@ -14,13 +14,13 @@ MOST_STEPS = 2**40
 
 
 def calibrate(run: Run, steps: int, epsilon: float) -> Run | None:
-    """`run` with the first σ at which `steps` steps spend 99.5% to 100% of `epsilon`. None if no σ is enough."""
+    """`run` with its last phase's first σ set to spend 99.5% to 100% of `epsilon` in `steps`. None if none does."""
 
     def starting_at(sigma: float) -> Run:
-        return replace(run, schedule=replace(run.schedule, first_sigma=sigma), horizon=steps)
+        return replace(run, schedule=run.schedule.with_last_phase_at(sigma), horizon=steps)
 
     final_ratio = starting_at(1.0).schedule.sigma(steps - 1)
-    if final_ratio < 1e-200 or run.spent(0).epsilon >= epsilon:
+    if final_ratio < 1e-200 or run.spent(max(run.schedule.boundaries, default=0)).epsilon >= epsilon:
         return None
     rough = _Search(lambda sigma: starting_at(sigma).estimate(steps), 1 / final_ratio)
     guess = rough.solve(0.995 * epsilon, 0.998 * epsilon) or 1 / final_ratio

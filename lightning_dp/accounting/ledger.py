@@ -2,39 +2,25 @@
 
 import math
 import uuid
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from lightning_dp.accounting.accountants import ACCOUNTANTS, Bound
 from lightning_dp.accounting.budget import Budget, delta_for, rounded_up
 from lightning_dp.accounting.calibration import single_release_sigma
-from lightning_dp.accounting.plan import Plan, calibrated, continued, counted, started
+from lightning_dp.accounting.ledger_format import FORMAT_VERSION, read_fields
+from lightning_dp.accounting.plan import CHANGING_SIGMA, Plan, counted
+from lightning_dp.accounting.planning import MOST_BANDS, calibrated, continued, started, with_best_bands
 from lightning_dp.accounting.report import PrivacyReport
 from lightning_dp.accounting.run import Run
 from lightning_dp.accounting.schedule import Decay, Schedule
+from lightning_dp.accounting.side_releases import CLIP_NORM, MEAN, Mean, Request, Series
 from lightning_dp.errors import PrivacyError, require_choice, require_integer, require_number
-
-FORMAT_VERSION = 1
 
 
 def _random_id() -> str:
     return uuid.uuid4().hex  # from the OS, so `seed_everything` cannot make two runs look like one
-
-
-@dataclass(frozen=True)
-class Mean:
-    """One unsampled Gaussian release, and the terms on which it is reported until there is a plan."""
-
-    id: str
-    sigma: float
-    units: int
-    budget: Budget | None
-    accountant: str
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "sigma", require_number("sigma", self.sigma, at_least=0))
-        object.__setattr__(self, "units", require_integer("units", self.units, at_least=1))
-        require_choice("accountant", self.accountant, ACCOUNTANTS)
 
 
 @dataclass
@@ -62,37 +48,60 @@ class Ledger:
         decay: Decay | None,
         budget: Budget | None,
         accountant: str,
+        bands: int | Literal["auto"] = 1,
+        most_bands: int = MOST_BANDS,
+        requests: Sequence[Request] = (),
     ) -> Plan:
         """Allow up to `steps` further steps (None: no limit), as far as the budget goes.
 
         With no `noise_multiplier`, a new run calibrates one and a continued run keeps its own.
         """
         wanted = None if steps is None else self.steps + require_integer("steps", steps, at_least=0)
+        steps_per_epoch = require_integer("steps_per_epoch", steps_per_epoch, at_least=1)
         if noise_multiplier is not None:
             noise_multiplier = require_number("noise_multiplier", noise_multiplier, at_least=0)
-        stored = self.plan if self.steps else None
+        stored, budget = self.plan if self.steps else None, budget or self._budget
+        phased = sum(phase.epochs for phase in budget.phases) * steps_per_epoch if budget else 0
+        _refuse_pairings(noise_multiplier, decay, bool(phased), bands)
         draft = Plan(
             units=require_integer("units", units, at_least=1),
             unit=unit,
             batch_size=require_integer("batch_size", batch_size, at_least=1),
-            budget=budget or self._budget,
+            budget=budget,
             accountant=accountant,
             schedule=Schedule(
-                noise_multiplier or 0.0,
-                decay,
-                require_integer("steps_per_epoch", steps_per_epoch, at_least=1),
-                planned_steps=self.steps if stored else wanted,
+                noise_multiplier or 0.0, decay, steps_per_epoch, self.steps if stored else phased or wanted
             ),
             means=self._mean_sigmas,
             first_step=self.steps,
             wanted_step=wanted,
             last_step=wanted,
+            bands=(stored.bands if stored else 1) if bands == "auto" else require_integer("bands", bands, at_least=1),
         )
         if stored:
+            _refuse_new_requests(requests, stored)
             self.plan = continued(draft, stored, noise_multiplier)
+        elif noise_multiplier is None:
+            draft = self._with_series(draft, requests, phased or wanted, None)
+            self.plan = with_best_bands(draft, most_bands) if bands == "auto" else calibrated(draft)
         else:
-            self.plan = calibrated(draft) if noise_multiplier is None else started(draft)
+            plan = started(draft)  # without the requests, to learn about how many releases there will be
+            with_series = self._with_series(draft, requests, plan.last_step, noise_multiplier)
+            self.plan = started(with_series) if requests else plan
         return self.plan
+
+    def _with_series(self, draft: Plan, requests: Sequence[Request], steps: int | None, sigma: float | None) -> Plan:
+        """Spread each request's share over the releases that `steps` steps will pay for."""
+        if len({request.name for request in requests}) < len(requests):
+            raise PrivacyError("Two private metrics have the same name. Give each its own.")
+        epoch = draft.schedule.steps_per_epoch
+        steps, series = max(1, 32 * epoch if steps is None else steps), []
+        for request in sorted(requests, key=lambda request: request.name):
+            terms: dict[str, Any] = {"units": draft.units, "budget": draft.budget, "accountant": draft.accountant}
+            together = self.mean_noise_multiplier(share=request.budget_share, noise_multiplier=sigma, **terms)
+            interval = min(request.every_n_epochs * epoch, steps)
+            series.append(Series(request, together * math.sqrt(steps // interval), interval))
+        return replace(draft, series=tuple(series))
 
     def book_step(self) -> float:
         """Count one step, and return the σ that it must use."""
@@ -125,10 +134,12 @@ class Ledger:
             )
         return whole / math.sqrt(share)
 
-    def book_mean(self, sigma: float, *, units: int, budget: Budget | None, accountant: str) -> None:
+    def book_mean(
+        self, sigma: float, *, units: int, budget: Budget | None, accountant: str, purpose: str = MEAN
+    ) -> None:
         """Count one private mean. The plan did not allow for it, so training must be planned again."""
         budget = budget or self._budget
-        booked = replace(self, means=[*self.means, Mean(_random_id(), sigma, units, budget, accountant)])
+        booked = replace(self, means=[*self.means, Mean(_random_id(), sigma, units, budget, accountant, purpose)])
         booked.plan = self.plan and replace(self.plan, budget=budget, accountant=accountant)
         booked._close_plan()
         if budget is not None and not booked.epsilon() <= budget.spendable:
@@ -142,22 +153,34 @@ class Ledger:
         """An upper bound on the ε of everything booked."""
         return self._spent().epsilon
 
+    @property
+    def delta(self) -> float:
+        return self._run.delta
+
+    def planned_epsilon(self) -> float:
+        """The same, once the plan is carried out."""
+        return self._planned().epsilon
+
     def report(self) -> PrivacyReport:
         plan, spent = self.plan, self._spent()
         terms = plan or (self.means[-1] if self.means else None)
         return PrivacyReport(
             epsilon=spent.epsilon,
-            delta=self._run.delta,
+            delta=self.delta,
             steps=self.steps,
             sample_rate=plan.sample_rate if plan else 0.0,
             unit=plan.unit if plan else "row",
             units=terms.units if terms else 0,
             accountant=self._run.accountant,
             noise_multiplier=plan.schedule.first_sigma if plan else None,
-            planned_epsilon=self._planned().epsilon,
+            planned_epsilon=self.planned_epsilon(),
             final_noise_multiplier=plan.schedule.sigma(max(0, self.steps - 1)) if plan else None,
             planned_steps=plan.last_step if plan else 0,
-            private_means=len(self.means),
+            private_means=sum(mean.purpose == MEAN for mean in self.means),
+            clip_norm_estimates=sum(mean.purpose == CLIP_NORM for mean in self.means),
+            metric_releases=sum(series.paid_for(self.steps) for series in plan.series) if plan else 0,
+            phases=plan.schedule.phase(self.steps - 1) + 1 if plan else 1,
+            bands=plan.bands if plan else 1,
             answered_by=spent.accountant,
             caveats=tuple(sorted(self.caveats)),
         )
@@ -187,47 +210,7 @@ class Ledger:
 
     @classmethod
     def from_dict(cls, state: Any) -> Self:
-        version = state.get("version") if isinstance(state, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise PrivacyError(
-                f"This privacy ledger has format {version}, and this lightning-dp reads up to {FORMAT_VERSION}. "
-                "Upgrade lightning-dp."
-            )
-        try:
-            require_choice("version", version, (FORMAT_VERSION,))
-            return cls._parse(state)
-        except (KeyError, TypeError, ValueError) as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
-            raise PrivacyError(
-                f"The privacy ledger is damaged ({cause}), so what the run has spent is unknown. "
-                "Use an intact checkpoint."
-            ) from error
-
-    @classmethod
-    def _parse(cls, state: dict[str, Any]) -> Self:
-        def optional(kind: type, values: Any) -> Any:
-            return None if values is None else exactly(kind, values)
-
-        def exactly(kind: Any, values: Any, **parsed: Any) -> Any:
-            # Every field by name: a missing one must not fall back on its default.
-            return kind(**{name: values[name] for name in kind.__dataclass_fields__ if name not in parsed}, **parsed)
-
-        if not (isinstance(state["means"], list) and isinstance(state["caveats"], list)):
-            raise TypeError("`means` and `caveats` must be lists")
-        means = [exactly(Mean, mean, budget=optional(Budget, mean["budget"])) for mean in state["means"]]
-        if not all(isinstance(name, str) for name in (state["run_id"], *state["caveats"], *(m.id for m in means))):
-            raise TypeError("ids and caveats must be strings")
-        steps = require_integer("steps", state["steps"], at_least=0)
-        ledger = cls(state["run_id"], steps, None, means, set(state["caveats"]))
-        if (plan := state["plan"]) is not None:
-            schedule = exactly(Schedule, plan["schedule"], decay=optional(Decay, plan["schedule"]["decay"]))
-            budget = optional(Budget, plan["budget"])
-            ledger.plan = exactly(Plan, plan, schedule=schedule, budget=budget, means=ledger._mean_sigmas)
-            if steps < plan["first_step"] or (plan["last_step"] is not None and steps > plan["last_step"]):
-                raise ValueError(f"step {steps} lies outside its plan")
-        elif steps:
-            raise ValueError("it has steps but no plan")
-        return ledger
+        return cls(**read_fields(state))
 
     def _spent(self) -> Bound:
         spent = self._run.spent(self.steps)
@@ -269,3 +252,23 @@ class Ledger:
     @property
     def _mechanism(self) -> object:
         return self.plan and self.plan.mechanism
+
+
+def _refuse_pairings(noise_multiplier: float | None, decay: Decay | None, phased: bool, bands: int | str) -> None:
+    if bands != 1 and (decay or phased):
+        raise PrivacyError(CHANGING_SIGMA)
+    if noise_multiplier is not None and phased:
+        raise PrivacyError("Each of the `phases` has its σ calibrated to its ε. Leave `noise_multiplier` out.")
+    if noise_multiplier is not None and bands == "auto":
+        raise PrivacyError(
+            '`bands="auto"` compares designs at equal ε, and each needs another σ for that. Leave `noise_multiplier` '
+            "out and give a `PrivacyBudget`, or give a number of bands."
+        )
+
+
+def _refuse_new_requests(requests: Sequence[Request], stored: Plan) -> None:
+    for request in set(requests) - {series.request for series in stored.series}:
+        raise PrivacyError(
+            f"The private metric `{request.name}` is new to this run, or has another `budget_share` or schedule. Its "
+            "cost had to be planned before step 1. Restore the old settings, or start a new run from the weights."
+        )

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_dp.accounting.budget import rounded_up
 from lightning_dp.accounting.checkpoint import CHECKPOINT_KEY, read_checkpoint
-from lightning_dp.accounting.plan import counted
+from lightning_dp.accounting.plan import counted, describe_change
 from lightning_dp.errors import PrivacyError
 
 _ACCOUNTANTS = {
@@ -17,6 +17,7 @@ _ACCOUNTANTS = {
     "rdp": "RDP (Rényi differential privacy)",
     "prv": "PRV (privacy random variables)",
 }
+_HELD_OUT = "validation and test data, and metrics computed on them"
 _CAVEATS = {
     "raw_metrics": "Raw training metrics were logged. They carry no noise, and ε does not cover them.",
     "unsafe_seed": (
@@ -46,6 +47,10 @@ class PrivacyReport:
     final_noise_multiplier: float | None
     planned_steps: int | None  # None for a run with no end
     private_means: int
+    clip_norm_estimates: int
+    metric_releases: int
+    phases: int  # those begun
+    bands: int
     answered_by: str  # `accountant`, or its stand-in where it could not answer
     caveats: tuple[str, ...]
 
@@ -68,7 +73,7 @@ class PrivacyReport:
         return asdict(self) | {"caveats": ", ".join(self.caveats)}
 
     def __str__(self) -> str:
-        if not self.steps and not self.private_means:
+        if not self.steps and not self.private_means and not self.clip_norm_estimates:
             headline = "Nothing has been released yet: ε = 0."
         elif self.epsilon == math.inf:
             headline = "No privacy guarantee: ε = ∞, because a release had no noise."
@@ -85,13 +90,13 @@ class PrivacyReport:
         yield "Unit", unit + (" A person with many rows is protected less." if self.unit == "row" else "")
         yield "Adjacency", f"neighbouring datasets differ by adding or removing one {self.unit}."
         if self.noise_multiplier is not None:
-            noise = f"σ = {self.noise_multiplier:.4g}"
-            if self.final_noise_multiplier != self.noise_multiplier:
-                noise += f" falling to {self.final_noise_multiplier:.4g}"
-            sampling = f"Poisson sampling at q = {self.sample_rate:.4g}"
-            yield "Training", f"{counted(self.steps, 'step')}, with {sampling} and Gaussian noise of {noise}."
-        if self.private_means:
-            yield "Preprocessing", f"{counted(self.private_means, 'private mean')}, included in ε."
+            yield "Training", self._training(self.noise_multiplier, self.final_noise_multiplier or 0.0)
+        before = [counted(self.private_means, "private mean")] if self.private_means else []
+        before += ["a private estimate of the clip norm"] if self.clip_norm_estimates else []
+        if before:
+            yield "Preprocessing", f"{' and '.join(before)}, included in ε."
+        if self.metric_releases:
+            yield "Metrics", f"{counted(self.metric_releases, 'noised release')} of private metrics, included in ε."
         stand_in = "" if self.answered_by == self.accountant else f", as {self.accountant.upper()} could not answer"
         yield "Accountant", f"{_ACCOUNTANTS[self.answered_by]}{stand_in}. ε is an upper bound."
         if self.steps and self.planned_epsilon > self.epsilon:
@@ -111,6 +116,13 @@ class PrivacyReport:
             yield "Caveat", _CAVEATS.get(caveat, caveat)
         yield (
             "Not covered",
-            "validation and test data, and metrics computed on them; hyperparameter tuning and other runs on the "
-            "same data; pretraining data; the number of units N, which is treated as public.",
+            f"{'other metrics on validation and test data' if self.metric_releases else _HELD_OUT}; hyperparameter "
+            "tuning and other runs on the same data; pretraining data; the number of units N, which is treated as "
+            "public.",
         )
+
+    def _training(self, first: float, last: float) -> str:
+        sampling = f"{'cyclic ' if self.bands > 1 else ''}Poisson sampling at q = {self.sample_rate:.4g}"
+        noise = f"Gaussian noise of σ = {first:.4g}{describe_change(first, last, self.phases)}"
+        correlation = f", correlated in {self.bands} bands" if self.bands > 1 else ""
+        return f"{counted(self.steps, 'step')}, with {sampling} and {noise}{correlation}."

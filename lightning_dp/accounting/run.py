@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from lightning_dp.accounting.accountants import PRV_ERROR, Bound, bound
 from lightning_dp.accounting.gaussian import Releases
 from lightning_dp.accounting.schedule import Schedule
+from lightning_dp.accounting.side_releases import Series
 
 _STAND_INS = {"prv": ("pld", "rdp"), "pld": ("rdp",), "rdp": ()}
 # How far log σ may fall within one level. A level costs PLD a tenth of what it costs the others.
@@ -23,6 +24,9 @@ class Run:
     schedule: Schedule = Schedule(0.0)  # noqa: RUF009 (it is frozen)
     sample_rate: float = 1.0
     horizon: int = 1  # the length that levels and grids are made for; it affects tightness, never validity
+    series: tuple[Series, ...] = ()
+    bands: int = 1  # see `bands.py`; more than one needs a constant σ
+    skipped_steps: int = 0  # what earlier fits left of their last cycle of `bands` steps
 
     def spent(self, steps: int) -> Bound:
         """An upper bound on the ε of the means and the first `steps` steps."""
@@ -34,11 +38,15 @@ class Run:
                 return answer
         raise AssertionError("RDP always answers")
 
+    def releases(self, steps: int) -> tuple[Releases, ...]:
+        """What `spent` charges for."""
+        return self._releases(self.schedule.levels(self._horizon_for(steps), _LEVEL_WIDTHS[self.accountant]), steps)
+
     def estimate(self, steps: int) -> float:
         """A quick guess at `spent`, for a search to start from. It is not a bound, and is never reported."""
         sigma = self.schedule.sigma
-        releases = self._mean_releases() + tuple(
-            Releases(math.sqrt(sigma(level[0])) * math.sqrt(sigma(level[-1])), self.sample_rate, len(level))
+        releases = self._side_releases(steps) + tuple(
+            self._training(math.sqrt(sigma(level[0])) * math.sqrt(sigma(level[-1])), len(level))
             for level in self.schedule.levels(steps, _ESTIMATE_WIDTH)
         )
         answer = None if self.accountant == "rdp" else bound("pld", releases, releases, self.delta)
@@ -47,23 +55,29 @@ class Run:
         return answer.epsilon + (PRV_ERROR if self.accountant == "prv" else 0)
 
     def _releases(self, levels: list[range], steps: int) -> tuple[Releases, ...]:
-        # σ never rises, so a level's last σ is its smallest, and charging it to every step can only overstate ε.
+        # σ never rises in a level, so its last is the smallest, and charging that to every step can only overstate ε.
         taken = (range(level.start, min(level.stop, steps)) for level in levels)
-        return self._mean_releases() + tuple(
-            Releases(self.schedule.sigma(level[-1]), self.sample_rate, len(level)) for level in taken if level
+        return self._side_releases(steps) + tuple(
+            self._training(self.schedule.sigma(level[-1]), len(level)) for level in taken if level
         )
 
-    def _mean_releases(self) -> tuple[Releases, ...]:
-        return tuple(Releases(sigma, 1.0, 1) for sigma in self.means)
+    def _training(self, sigma: float, steps: int) -> Releases:
+        cycles = -(-(steps + self.skipped_steps) // self.bands)
+        return Releases(sigma, min(1.0, self.sample_rate * self.bands), cycles)
+
+    def _side_releases(self, steps: int) -> tuple[Releases, ...]:
+        repeated = (Releases(series.sigma, 1.0, series.paid_for(steps)) for series in self.series)
+        return (*(Releases(sigma, 1.0, 1) for sigma in self.means), *(one for one in repeated if one.times))
 
     def _horizon_for(self, steps: int) -> int:
-        """The run's own horizon, unless `steps` is past it, or σ is still far above where it ends.
+        """The phase's end or the run's horizon, unless `steps` is past it, or σ is still far above where it ends.
 
         Then it is the first point of a fixed bisection that fits, which neighbouring epochs mostly share.
         """
         if steps == 0:
             return 0
-        low, high = 0, self.horizon
+        # A phase is accounted as it was calibrated: with no regard to those after it.
+        low, high = 0, next((end for end in self.schedule.boundaries if steps <= end), self.horizon)
         while high < steps:
             low, high = high, 2 * high
         least_sigma = self.schedule.sigma(steps - 1) * (0.25 if steps <= self.horizon else 0.9)

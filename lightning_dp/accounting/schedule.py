@@ -1,7 +1,7 @@
 """The σ of every step, fixed before the first. Training and accounting read the same object."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from lightning_dp.errors import PrivacyError, require_choice, require_integer, require_number
@@ -33,18 +33,21 @@ class Decay:
 
 @dataclass(frozen=True)
 class Schedule:
-    """A first σ and its decay, laid over epochs of `steps_per_epoch`. σ never rises."""
+    """A first σ and its decay, laid over epochs of `steps_per_epoch`. σ rises only where a new phase starts."""
 
     first_sigma: float
     decay: Decay | None = None
     steps_per_epoch: int = 1
     planned_steps: int | None = None  # where a `final_ratio` is reached, and then held
+    then: "Schedule | None" = None  # the next phase, which takes over after `planned_steps`
 
     def __post_init__(self) -> None:
         require_number("noise_multiplier", self.first_sigma, at_least=0)
         require_integer("steps_per_epoch", self.steps_per_epoch, at_least=1)
         if self.planned_steps is not None:
             require_integer("planned_steps", self.planned_steps, at_least=0)
+        elif self.then is not None:
+            raise PrivacyError("A phase that another follows needs a length.")
         elif self.decay is not None and self.decay.final_ratio is not None:
             raise PrivacyError(
                 "`final_ratio` needs to know where the run ends. Set `max_epochs` or `max_steps`, or give `gamma`."
@@ -52,7 +55,26 @@ class Schedule:
 
     def sigma(self, step: int) -> float:
         """The noise multiplier of a step, counted from 0."""
+        if self.then is not None and step >= self._end:
+            return self.then.sigma(step - self._end)
         return self.first_sigma * self._gamma ** self._decays_before(step)
+
+    @property
+    def boundaries(self) -> list[int]:
+        """The step counts after which a new phase starts."""
+        return [] if self.then is None else [self._end + later for later in (0, *self.then.boundaries)]
+
+    def phase(self, step: int) -> int:
+        """Which phase a step is in, both counted from 0."""
+        return sum(step >= boundary for boundary in self.boundaries)
+
+    def followed_by(self, phase: "Schedule") -> "Schedule":
+        return replace(self, then=self.then.followed_by(phase) if self.then else phase)
+
+    def with_last_phase_at(self, sigma: float) -> "Schedule":
+        if self.then is None:
+            return replace(self, first_sigma=sigma)
+        return replace(self, then=self.then.with_last_phase_at(sigma))
 
     def levels(self, steps: int, width: float) -> list[range]:
         """Split the first `steps` steps into spans over which log σ falls by about `width` at most.
@@ -61,6 +83,9 @@ class Schedule:
         step costs at least 1/σ², so spans widen with σ², and a few hundred cover any decay. They widen by
         doubling, because spans of equal length are cheap to compose.
         """
+        if self.then is not None and steps > (end := self._end):
+            later = self.then.levels(steps - end, width)
+            return self.levels(end, width) + [range(end + level.start, end + level.stop) for level in later]
         edges = {0, steps}
         if self._gamma < 1:
             rate = -math.log(self._gamma)
@@ -80,12 +105,16 @@ class Schedule:
         return max(0, step - self._warmup) // self._period
 
     @property
+    def _end(self) -> int:
+        return self.planned_steps or 0
+
+    @property
     def _gamma(self) -> float:
         if self.decay is None:
             return 1.0
         if self.decay.final_ratio is None:
             return self.decay.gamma or 1.0
-        decays = self._decays_before(self.planned_steps or 0)
+        decays = self._decays_before(self._end)
         return self.decay.final_ratio ** (1 / decays) if decays else 1.0
 
     @property

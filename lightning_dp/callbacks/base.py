@@ -4,6 +4,7 @@ from typing import Self
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_dp.accounting import Request
 from lightning_dp.errors import PrivacyError
 
 
@@ -28,3 +29,9 @@ class PrivacyCallback(Callback):
         if len(found) > 1:
             raise PrivacyError(f"The Trainer has {len(found)} `{cls.__name__}` callbacks. Keep one.")
         return found[0] if found else None
+
+
+class RepeatedRelease(PrivacyCallback):
+    """Its `request` is planned into the run's ε. It then releases through `strategy.is_due` and `release_sum`."""
+
+    request: Request

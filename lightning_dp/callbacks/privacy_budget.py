@@ -1,6 +1,12 @@
-from lightning_dp.accounting import Budget
+import math
+import os
+from typing import Any
+
+from lightning_dp.accounting import Budget, Phase
+from lightning_dp.accounting.budget import as_phases
+from lightning_dp.accounting.dataset_ledger import DatasetLedger
 from lightning_dp.callbacks.base import PrivacyCallback
-from lightning_dp.errors import suggests_arguments
+from lightning_dp.errors import PrivacyError, suggests_arguments
 
 
 class PrivacyBudget(PrivacyCallback):
@@ -10,11 +16,27 @@ class PrivacyBudget(PrivacyCallback):
     training halts before the step that would overspend.
 
     Args:
-        epsilon: The limit on ε.
+        epsilon: The limit on ε. With `phases`, by default their sum.
         delta: The δ at which ε is stated. By default min(1e-5, N^-1.1), for N units.
         reserve: The share of ε that training leaves unspent.
+        phases: Parts of training that each have their own ε, epochs and σ. Each is a `Phase`, a dict of its
+            arguments or a pair (epsilon, epochs). Training ends with the last.
+        ledger: The file of a `DatasetLedger`, which is charged before step 1.
     """
 
     @suggests_arguments
-    def __init__(self, epsilon: float, delta: float | None = None, reserve: float = 0.0) -> None:
-        self.budget = Budget(epsilon, delta, reserve)
+    def __init__(
+        self,
+        epsilon: float | None = None,
+        delta: float | None = None,
+        reserve: float = 0.0,
+        phases: list[dict[str, Any] | tuple[float, int] | Phase] | None = None,
+        ledger: str | os.PathLike | None = None,
+    ) -> None:
+        parts = as_phases(phases)
+        if epsilon is None:
+            if not parts:
+                raise PrivacyError("`PrivacyBudget` needs the `epsilon` that this run may spend, or `phases`.")
+            epsilon = math.fsum(phase.epsilon for phase in parts) / Budget(1.0, reserve=reserve).spendable
+        self.budget = Budget(epsilon, delta, reserve, parts)
+        self.ledger = ledger if ledger is None or isinstance(ledger, DatasetLedger) else DatasetLedger(ledger)

@@ -11,7 +11,17 @@ from lightning_dp.cli.privacy_options import PrivacyOptions
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
-RECIPES_EXTRA = ("jsonargparse", "docstring_parser", "typeshed_client", "pandas", "PIL", "timm", "torchvision")
+RECIPES_EXTRA = (
+    "jsonargparse",
+    "docstring_parser",
+    "typeshed_client",
+    "jinja2",
+    "matplotlib",
+    "pandas",
+    "PIL",
+    "timm",
+    "torchvision",
+)
 
 
 def add_recipe(command: argparse.ArgumentParser) -> None:

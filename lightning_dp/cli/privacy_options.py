@@ -1,7 +1,7 @@
-"""What `--epsilon`, `--noise-multiplier` and `--no-privacy` do to the `trainer` section of a config."""
+"""What `--epsilon`, `--noise-multiplier`, `--no-privacy` and `--ledger` do to the `trainer` section of a config."""
 
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ Section = dict[str, Any]
 
 @dataclass(frozen=True)
 class PrivacyOptions:
-    """At most one is set. With none, the config stands as written."""
+    """At most one of the first three is set. With none, the config stands as written."""
 
     epsilon: float | None = None
     noise_multiplier: float | None = None
@@ -38,8 +38,22 @@ class PrivacyOptions:
                 budgets = [{"class_path": "lightning_dp.PrivacyBudget", "init_args": {}}]
                 callbacks = [*callbacks, *budgets]
             for budget in budgets:
-                budget["init_args"]["epsilon"] = self.epsilon
+                _set_epsilon(budget["init_args"], self.epsilon)
+        if self.ledger is not None:
+            if not any(budget in callbacks for budget in budgets):
+                raise UsageError("--ledger pays for a run with a budget, and this run has none. Give --epsilon.")
+            for budget in budgets:
+                budget["init_args"]["ledger"] = str(self.ledger.expanduser().resolve())
         trainer["callbacks"] = callbacks
+
+
+def _set_epsilon(budget: Section, epsilon: float) -> None:
+    """Phases keep their shares."""
+    if budget.get("phases"):
+        before = lightning_dp.PrivacyBudget(**budget | {"ledger": None}).budget
+        scaled = (replace(phase, epsilon=phase.epsilon * epsilon / before.epsilon) for phase in before.phases)
+        budget["phases"] = [asdict(phase) | {"unfreeze": list(phase.unfreeze)} for phase in scaled]
+    budget["epsilon"] = epsilon
 
 
 def _private_strategy(trainer: Section) -> Section:

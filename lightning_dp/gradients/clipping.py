@@ -1,6 +1,8 @@
-"""The clipped sum. Adding or removing one example moves it by at most `sensitivity`."""
+"""The clipped sum. Adding or removing one example moves each group of it by at most its `sensitivity`."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +17,8 @@ TOLERANCE = 1e-4
 _ROUNDING = 8
 _ALIGNMENT = 16
 _SHORT = 1 << 19
+
+Item = TypeVar("Item")
 
 
 class Gradient(NamedTuple):
@@ -33,26 +37,53 @@ class Gradient(NamedTuple):
             return cls(parameter, form, form.norms())
 
 
+class Measured(NamedTuple):
+    """A written-out gradient, which is `parts` times `scale`, and the norm of `parts`."""
+
+    parts: dict[Tensor, Tensor]
+    scale: float
+    norm: float
+
+    @classmethod
+    def of(cls, parts: dict[Tensor, Tensor]) -> "Measured":
+        if (norm := _norm(list(parts.values()))) != math.inf:
+            return cls(parts, 1.0, norm)
+        scale = max(float(g.abs().max()) for g in parts.values())  # perhaps only the squares overflowed
+        parts = {p: precise(g) / scale for p, g in parts.items()}
+        return cls(parts, scale, _norm(list(parts.values())))
+
+
 class ClippedSum:
     """Σᵢ gᵢ·min(1, C/‖gᵢ‖) in one flat buffer of at least float32. A non-finite gᵢ counts as zero.
 
-    The buffer's last entry is Σᵢ([‖gᵢ‖ ≤ C] − ½), for adaptive clipping. Both are raw: only a release may read them.
+    With `groups`, a number from 0 for each parameter, each group's part of gᵢ is clipped to a C of its own. With a
+    `stability` γ, the factor is C/(‖gᵢ‖ + γ): automatic clipping (Bu et al., arXiv 2206.07136).
+
+    The buffer ends in Σᵢ([‖gᵢ‖ ≤ C] − ½) for each group, for adaptive clipping. All of it is raw: only a release
+    may read it.
     """
 
-    def __init__(self, parameters: list[Tensor]) -> None:
-        self.parameters = parameters
+    def __init__(
+        self, parameters: list[Tensor], groups: Sequence[int] | None = None, stability: float | None = None
+    ) -> None:
+        self.parameters, self._stability = parameters, stability
+        self.group_of = dict(zip(parameters, groups or [0] * len(parameters), strict=True))
         self._dtype = max((precise_dtype(p.dtype) for p in parameters), key=lambda dtype: dtype.itemsize)
-        self.bound = torch.ones((), dtype=self._dtype, device=parameters[0].device)
+        self.bound = torch.ones(max(self.group_of.values()) + 1, dtype=self._dtype, device=parameters[0].device)
         self._allocate()
 
     def _allocate(self) -> None:
-        sizes = [-(-p.numel() // _ALIGNMENT) * _ALIGNMENT for p in self.parameters]
-        self.flat = torch.empty(sum(sizes) + 1, dtype=self._dtype, device=self.bound.device)
-        self.centred_count = self.flat[-1]
+        groups = self._by_group((p, p) for p in self.parameters)
+        sizes = {p: -(-p.numel() // _ALIGNMENT) * _ALIGNMENT for group in groups for p in group}
+        self.flat = torch.empty(sum(sizes.values()) + len(groups), dtype=self._dtype, device=self.bound.device)
+        *self.segments, self.centred_counts = self.flat.split(
+            [*(sum(sizes[p] for p in g) for g in groups), len(groups)]
+        )
+        parts = dict(zip(sizes, self.flat[: -len(groups)].split(list(sizes.values())), strict=True))
         self.totals = {
-            p: part.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
-            for p, part in zip(self.parameters, self.flat[:-1].split(sizes), strict=True)
+            p: parts[p].as_strided(p.shape, torch.empty_like(p, device="meta").stride()) for p in self.parameters
         }
+        del parts
         self._own_users = storage_users(self.flat)
 
     @property
@@ -73,13 +104,15 @@ class ClippedSum:
 
     def add_batch(self, gradients: list[Gradient], size: int, present: Tensor | None = None) -> None:
         """Clip and add `size` examples, or those of them that are `present`. Empties `gradients` to free memory."""
-        squared, error = self._total_norms(gradients, size)
-        error = (error - TOLERANCE * torch.maximum(squared, self.bound.square())).clamp_(min=0)
+        bound = self.bound[:, None]
+        squared, error = self.squared_norms(gradients, size)
+        least = bound.square() if self._stability is None else self._stability**2
+        error = (error - TOLERANCE * squared.clamp(min=least)).clamp_(min=0)
         upper = (squared + error).sqrt_()
-        finite = upper.isfinite()
+        finite = upper.isfinite().all(0)
         if self.can_look:
             # Looking at the norms is free here, so doubtful examples are written out and clipped exactly.
-            trusted = finite & (error == 0)
+            trusted = finite & (error == 0).all(0)
             if present is not None or not trusted.all():
                 present = torch.ones_like(trusted) if present is None else present
                 for row in (present & ~trusted).nonzero().flatten().tolist():
@@ -88,42 +121,66 @@ class ClippedSum:
                     )
                 rows = (present & trusted).nonzero().flatten()
                 gradients[:] = [g._replace(form=g.form.select(rows)) for g in gradients if len(rows)]
-                upper = upper[rows]
-            factors, present = Factors((self.bound / upper).clamp_(max=1), all_finite=True), None
+                upper = upper[:, rows]
+            factors, present = self._factors(upper), None
         else:
             # On an accelerator it would stall the queue, so they are clipped by the upper bound.
-            kept = finite if present is None else finite & present
-            factors = Factors((self.bound / upper).clamp_(max=1).where(kept, 0), all_finite=False)
+            factors = self._factors(upper).where(finite if present is None else finite & present, 0)
             upper = upper.where(finite, 0)
-        centred = (upper <= self.bound).to(self._dtype) - 0.5
-        self.centred_count += (centred if present is None else centred * present).sum()
+        centred = (upper <= bound).to(self._dtype) - 0.5
+        self.centred_counts += (centred if present is None else centred * present).sum(1)
+        groups = self._by_group((g.parameter, g) for g in gradients)
+        gradients.clear()
         with ieee_float32():
-            if totals := [self.totals[g.parameter] for g in gradients if g.norms is None]:
-                joined = self.flat.new_zeros(sum(map(Tensor.numel, totals)))
-                _short_vectors(gradients).add_to(joined, factors)
-                add_each(totals, joined.split(list(map(Tensor.numel, totals))))
-            while gradients:
-                parameter, form, norms = gradients.pop()
-                if norms is not None:
-                    form.add_to(self.totals[parameter], factors)
+            for group, own_factors in zip(groups, factors, strict=True):
+                self._add_group(group, Factors(own_factors, all_finite=self.can_look))
 
     def add_example(self, gradient: dict[Tensor, Tensor]) -> None:
         """Clip and add one example whose gradient is written out."""
-        parts = {p: (g.to_dense() if g.is_sparse else g) for p, g in gradient.items() if g.numel()}
-        scale, norm = 1.0, _norm(list(parts.values()))
-        if norm == float("inf"):  # perhaps only the squares overflowed
-            scale = max(float(g.abs().max()) for g in parts.values())
-            parts = {p: precise(g) / scale for p, g in parts.items()}
-            norm = _norm(list(parts.values()))
-        if not norm < float("inf"):
-            parts, scale, norm = {}, 1.0, 0.0
-        bound = float(self.bound)
-        self.centred_count += (norm * scale <= bound) - 0.5
-        for parameter, part in parts.items():
-            self.totals[parameter].add_(part, alpha=scale if norm * scale <= bound else bound / norm)
+        groups = self.measured_example(gradient)
+        for index, (bound, (parts, scale, norm)) in enumerate(zip(self.bound.tolist(), groups, strict=True)):
+            is_short = norm * scale <= bound
+            self.centred_counts[index] += is_short - 0.5
+            if self._stability is None:
+                factor = scale if is_short else bound / norm
+            else:
+                factor = bound / (norm + self._stability / scale)
+            for parameter, part in parts.items():
+                self.totals[parameter].add_(part, alpha=factor)
+
+    def measured_example(self, gradient: dict[Tensor, Tensor]) -> list[Measured]:
+        """One for each group. If any is not finite, all are empty."""
+        dense = ((p, (p, g.to_dense() if g.is_sparse else g)) for p, g in gradient.items() if g.numel())
+        groups = [Measured.of(dict(group)) for group in self._by_group(dense)]
+        return groups if all(group.norm < math.inf for group in groups) else [Measured({}, 1.0, 0.0)] * len(groups)
+
+    def squared_norms(self, gradients: list[Gradient], size: int) -> tuple[Tensor, Tensor]:
+        """Each [group, example]'s squared norm, and how far rounding may have lowered it."""
+        norms = [self._total_norms(group, size) for group in self._by_group((g.parameter, g) for g in gradients)]
+        squared, error = map(torch.stack, zip(*norms, strict=True))
+        return squared, error
+
+    def _by_group(self, items: Iterable[tuple[Tensor, Item]]) -> list[list[Item]]:
+        groups: list[list[Item]] = [[] for _ in range(len(self.bound))]
+        for parameter, item in items:
+            groups[self.group_of[parameter]].append(item)
+        return groups
+
+    def _factors(self, norms: Tensor) -> Tensor:
+        bound = self.bound[:, None]
+        return (bound / norms).clamp_(max=1) if self._stability is None else bound / (norms + self._stability)
+
+    def _add_group(self, gradients: list[Gradient], factors: Factors) -> None:
+        if totals := [self.totals[g.parameter] for g in gradients if g.norms is None]:
+            joined = self.flat.new_zeros(sum(map(Tensor.numel, totals)))
+            _short_vectors(gradients).add_to(joined, factors)
+            add_each(totals, joined.split(list(map(Tensor.numel, totals))))
+        while gradients:
+            parameter, form, norms = gradients.pop()
+            if norms is not None:
+                form.add_to(self.totals[parameter], factors)
 
     def _total_norms(self, gradients: list[Gradient], size: int) -> tuple[Tensor, Tensor]:
-        """Each example's squared norm over all parameters, and how far rounding may have lowered it."""
         zero = self.flat.new_zeros(size)
         norms = [g.norms for g in gradients if g.norms is not None]
         norms += [_short_vectors(gradients).norms()] if len(norms) < len(gradients) else []

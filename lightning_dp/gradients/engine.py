@@ -137,7 +137,7 @@ class Engine:
     def _add_spread_unit(self, unit: SpreadUnit, total: ClippedSum) -> None:
         if self._unit_sum is None or self._unit_sum.parameters is not total.parameters:
             self._unit_sum = UnitSum(total.parameters)
-        self._unit_sum.restart(total.bound)
+        self._unit_sum.restart(total.bound[:1])
         for examples in unit.parts:
             self._add(examples, self._unit_sum)
         self._unit_sum.flat /= sum(examples.size for examples in unit.parts)

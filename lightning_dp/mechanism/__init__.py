@@ -1,7 +1,20 @@
 """Randomness, sampling and the noisy release. No Lightning."""
 
+from lightning_dp.mechanism.noise import BandedNoise, Noise
+from lightning_dp.mechanism.quantile import QuantileSearch
 from lightning_dp.mechanism.randomness import SecretRandom
-from lightning_dp.mechanism.release import QuantileTracking, release_mean, release_step
-from lightning_dp.mechanism.sampling import poisson_sample
+from lightning_dp.mechanism.release import QuantileTracking, release_mean, release_step, release_sum
+from lightning_dp.mechanism.sampling import Sampler, poisson_sample
 
-__all__ = ["QuantileTracking", "SecretRandom", "poisson_sample", "release_mean", "release_step"]
+__all__ = [
+    "BandedNoise",
+    "Noise",
+    "QuantileSearch",
+    "QuantileTracking",
+    "Sampler",
+    "SecretRandom",
+    "poisson_sample",
+    "release_mean",
+    "release_step",
+    "release_sum",
+]

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_dp.accounting import Ledger
 from lightning_dp.accounting.journal import Journal
 from lightning_dp.gradients import ClippedSum
+from lightning_dp.mechanism.noise import Noise
 from lightning_dp.mechanism.randomness import SecretRandom
 
 _CLIP_NORM_RANGE = (1e-12, 1e12)
@@ -33,30 +34,59 @@ class Processes(Protocol):
     @property
     def world_size(self) -> int: ...
 
+    @property
+    def root_device(self) -> torch.device: ...
+
     def add_up(self, values: Tensor) -> None:
         """Replace each process's values by their sum over all processes."""
 
 
+class Released(NamedTuple):
+    #: For each group, the standard deviation of the noise in its gradient.
+    noise_stds: Tensor
+    #: For each group, the noised fraction of examples that were not clipped, if that was paid for.
+    unclipped: Tensor | None
+
+
 def release_step(
-    total: ClippedSum, ledger: Ledger, journal: Journal, count_share: float, random: SecretRandom, processes: Processes
-) -> Tensor | None:
+    total: ClippedSum,
+    ledger: Ledger,
+    journal: Journal,
+    shares: Tensor,
+    count_share: float,
+    noise: Noise,
+    processes: Processes,
+) -> Released:
     """Book one step, and turn `total` into (Σ clipped + noise) / B in place. Refuses if the budget is spent.
 
-    With a `count_share` r > 0, also returns the noised fraction of examples that were not clipped. One example moves
-    the gradients by at most C and the centred count by ½. Scaled by 2C·√(r/(1 − r)), the count brings the joint
-    sensitivity to C/√(1 − r), so noise of σ times that is one Gaussian release with multiplier σ.
+    It is one Gaussian release with multiplier σ, whose 1/σ² is shared out. A part that one example moves by at most
+    S, with a share w, gets noise of σS/√w. Measured in its own noise it then moves by √w/σ, and all together by 1/σ.
+    The groups' counts (S = ½) split `count_share` evenly, and their gradients split the rest by `shares`.
     """
     sigma = ledger.book_step()
     journal.write()
     assert ledger.plan is not None
-    joint_sensitivity = total.sensitivity / math.sqrt(1 - count_share)
-    count_scale = joint_sensitivity * (2 * math.sqrt(count_share))
-    total.centred_count *= count_scale
     # Variances add up over processes. Divide by the expected size: the realised size is private.
-    own_noise = sigma * joint_sensitivity / math.sqrt(processes.world_size)
-    random.add_normal(total.flat, own_noise, then_scale=1 / ledger.plan.batch_size)
+    own_part, scale = processes.world_size**-0.5, 1 / ledger.plan.batch_size
+    stds = total.sensitivity * (shares.sum() / shares).sqrt() * (sigma / math.sqrt(1 - count_share))
+    spread = noise.add(total.segments, stds * own_part, scale)
+    if count_share:
+        count_std = sigma / 2 * math.sqrt(len(shares) / count_share)
+        noise.random.add_normal(total.centred_counts, stds.new_full((), count_std * own_part), scale)
+    else:
+        total.centred_counts.zero_()
     processes.add_up(total.flat)
-    return 0.5 + total.centred_count / count_scale if count_share else None
+    return Released(stds * (spread * scale), 0.5 + total.centred_counts if count_share else None)
+
+
+def release_sum(own_sum: Tensor, std: float, random: SecretRandom, processes: Processes) -> Tensor:
+    """The sum over processes, with noise, in float64. The caller has booked `std` over the sum's sensitivity."""
+    noised = own_sum.detach().to("cpu", torch.float64, copy=True).contiguous()
+    random.add_normal(noised.view(-1), std / math.sqrt(processes.world_size))
+    if processes.world_size > 1:
+        noised = noised.to(processes.root_device)
+        processes.add_up(noised)
+    return noised.cpu()
 
 
 def release_mean(values: Tensor, bound: float, sigma: float, random: SecretRandom) -> Tensor:

@@ -7,40 +7,47 @@ import hashlib
 from typing import Any
 
 import numpy as np
-import torch
 from lightning.pytorch import Trainer
-from torch import Tensor, distributed
+from torch import distributed
 
-from lightning_dp.callbacks import AdaptiveClipping, NoiseDecay, PrivacyBudget
+from lightning_dp.callbacks import (
+    AdaptiveClipping,
+    AutomaticClipping,
+    InitialClipNorm,
+    LayerNoise,
+    NoiseDecay,
+    PrivacyBudget,
+)
+from lightning_dp.callbacks.base import RepeatedRelease
 from lightning_dp.errors import PrivacyError
-from lightning_dp.gradients.examples import flatten
-from lightning_dp.gradients.seeding import seeded
+from lightning_dp.strategy import lightning_internals
+from lightning_dp.strategy.fingerprint import alike, fingerprint
 from lightning_dp.strategy.loader import PoissonLoader
-from lightning_dp.strategy.population import Population
 from lightning_dp.strategy.settings import Settings
 
-_ROWS, _VALUES_PER_TENSOR = 32, 64
-# Preprocessing may round differently on different machines.
-_TOLERANCE = 0.02
+_CLIPPING = {
+    AdaptiveClipping: ["tracking"],
+    AutomaticClipping: ["stability"],
+    InitialClipNorm: ["search"],
+    LayerNoise: ["groups", "clip_norms", "shares"],
+}
+_NOISE = {NoiseDecay: ["decay"], PrivacyBudget: ["budget"], RepeatedRelease: ["request"]}
 
 
 def refuse_disagreement(trainer: Trainer, settings: Settings, loader: PoissonLoader) -> None:
     population = loader.population
-    clipping, decay, budget = AdaptiveClipping.of(trainer), NoiseDecay.of(trainer), PrivacyBudget.of(trainer)
     terms = {
         "number of training examples": population.size,
         "training subset": [_digest(population.rows.indices), _digest(population.starts)],
         "batch size": loader.process_batch_size,
-        "clipping": (settings.max_grad_norm, clipping and clipping.tracking),
-        "noise": (settings.noise_multiplier, decay and decay.decay, budget and budget.budget),
+        "clipping": (settings.max_grad_norm, _policies(trainer, _CLIPPING)),
+        "noise": (settings.noise_multiplier, settings.bands, _policies(trainer, _NOISE)),
     }
-    sample, again = (_sample(population, trainer.strategy.root_device) for _ in range(2))
     everyone: list[Any] = [None] * trainer.world_size
-    # Augmentation with a generator of its own makes rows incomparable.
-    distributed.all_gather_object(everyone, (terms, sample if _alike(sample, again) else None))
+    distributed.all_gather_object(everyone, (terms, fingerprint(population, trainer.strategy.root_device)))
     differences = [name for name, own in terms.items() if any(other[name] != own for other, _ in everyone)]
     samples = [sample for _, sample in everyone if sample is not None]
-    if not all(_alike(samples[0], sample) for sample in samples):
+    if not all(alike(samples[0], sample) for sample in samples):
         differences.append("training data, or its order,")
     if differences:
         raise PrivacyError(
@@ -49,23 +56,13 @@ def refuse_disagreement(trainer: Trainer, settings: Settings, loader: PoissonLoa
         )
 
 
-def _digest(array: np.ndarray | None) -> str | None:
-    return None if array is None else hashlib.sha256(array.tobytes()).hexdigest()
-
-
-def _sample(population: Population, device: torch.device) -> list[np.ndarray]:
-    leaves: list[Any] = []
-    with seeded(0, device):
-        for position in np.linspace(0, population.size - 1, _ROWS).astype(np.int64)[:, None]:
-            flatten(population.rows.batch(position), leaves)
-    flat = [leaf.detach().to_dense().flatten() for leaf in leaves if isinstance(leaf, Tensor)]
+def _policies(trainer: Trainer, attributes: dict[Any, list[str]]) -> list[Any]:
+    callbacks = lightning_internals.callbacks(trainer)
     return [
-        values[:: len(values) // _VALUES_PER_TENSOR + 1].cpu().double().nan_to_num(0, 0, 0).numpy() for values in flat
+        [getattr(c, name) for c in callbacks if isinstance(c, kind) for name in names]
+        for kind, names in attributes.items()
     ]
 
 
-def _alike(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
-    return len(first) == len(second) and all(
-        a.shape == b.shape and np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(a) + 1e-6
-        for a, b in zip(first, second, strict=True)
-    )
+def _digest(array: np.ndarray | None) -> str | None:
+    return None if array is None else hashlib.sha256(array.tobytes()).hexdigest()

@@ -15,15 +15,17 @@ from torch import Tensor
 
 from lightning_dp.accounting import PrivacyReport
 from lightning_dp.accounting.journal import Journal, replacing
-from lightning_dp.callbacks import PerSampleGradients
+from lightning_dp.accounting.side_releases import CLIP_NORM
+from lightning_dp.callbacks import InitialClipNorm, PerSampleGradients
 from lightning_dp.callbacks.base import Private
 from lightning_dp.errors import PrivacyError
 from lightning_dp.strategy import lightning_internals, recovery
+from lightning_dp.strategy.dataset_budget import DatasetBudget
 from lightning_dp.strategy.fit import PrivateFit
 from lightning_dp.strategy.loader import PoissonLoader, Ticket
-from lightning_dp.strategy.planning import book_mean, plan_fit
+from lightning_dp.strategy.planning import book_and_charge_mean, book_mean, plan_fit
 from lightning_dp.strategy.progress import PrivacyProgress
-from lightning_dp.strategy.refusals import refuse_model_settings, refuse_trainer_settings
+from lightning_dp.strategy.refusals import refuse_model_settings, refuse_pairings, refuse_trainer_settings
 from lightning_dp.strategy.settings import Record, Settings
 from lightning_dp.strategy.stand_in import StandIn
 
@@ -58,6 +60,20 @@ class PrivateStrategy(Private, Strategy):
         """What has been spent so far, and what that guarantees."""
         return self.record.ledger.report()
 
+    def gradient_noise(self) -> dict[Tensor, Tensor]:
+        """For each trained parameter, the standard deviation of the noise in an entry of its latest `.grad`."""
+        return self._fit.gradient_noise() if self._fit else {}
+
+    def is_due(self, name: str) -> bool:
+        """Whether one more release for the `RepeatedRelease` of that name is paid for."""
+        return self._fit is not None and self._fit.repeated.is_due(name)
+
+    def release_sum(self, name: str, own_sum: Tensor) -> tuple[Tensor, float]:
+        """Make that release: the noised sum over processes, and its noise. A unit may move the sum by 1 at most."""
+        if self._fit is None:
+            raise PrivacyError(f"`{name}` is paid for by training, so it can be released during `fit` only.")
+        return self._fit.repeated.release(name, own_sum)
+
     @property
     def is_training(self) -> bool:
         return self._fit is not None
@@ -76,6 +92,7 @@ class PrivateStrategy(Private, Strategy):
         self.mean_calls[True] = 0
         if trainer.state.fn == TrainerFn.FITTING:
             refuse_trainer_settings(trainer)
+            refuse_pairings(trainer, self.settings)
             callbacks = lightning_internals.callbacks(trainer)
             others = [callback for callback in callbacks if not isinstance(callback, PrivacyProgress)]
             missing = [] if PerSampleGradients.of(trainer) else [PerSampleGradients()]
@@ -99,29 +116,43 @@ class PrivateStrategy(Private, Strategy):
         if trainer.train_dataloader is not self._loader or self._loader is None:
             raise PrivacyError(_ONE_LOADER)
         refuse_model_settings(trainer)
-        journal = self._plan(self._loader)
-        self._fit = PrivateFit(trainer, self.settings, self.record, journal, self, super().training_step)
+        journal, survey_sigma = self._plan(self._loader)
+        try:
+            self._fit = PrivateFit(
+                trainer, self.settings, self.record, journal, self, super().training_step, survey_sigma
+            )
+        except BaseException:
+            journal.close()
+            raise
         if self._fit.is_over and self._fit.plan.halts_early:
             self._fit.halt()
 
-    def _plan(self, loader: PoissonLoader) -> Journal:
-        """The first process keeps the journals, and every process goes by its ledger."""
+    def _plan(self, loader: PoissonLoader) -> tuple[Journal, float | None]:
+        """The first process keeps the journals, and every process goes by its ledger.
+
+        Also returns the σ that was booked for `InitialClipNorm`, if its estimate is still to be made.
+        """
         trainer, record = self._trainer, self.record
         record.note_folders(recovery.checkpoint_folders(trainer))
         folders = self.journal_folders() if self.is_global_zero else []
         recovery.catch_up(record.ledger, folders)
         record.ledger = self.broadcast(record.ledger)
-        is_new = not record.ledger.steps
+        is_new, survey_sigma = not record.ledger.steps, None
+        if (initial := InitialClipNorm.of(trainer)) and not record.clip_norms:
+            share, units = initial.search.budget_share, loader.population.size
+            survey_sigma = book_mean(record.ledger, trainer, self.settings, share, units, CLIP_NORM)
         plan_fit(record.ledger, trainer, self.settings, loader)
         if is_new and recovery.adopt_killed_start(record.ledger, folders):
             plan_fit(record.ledger, trainer, self.settings, loader)
         elif is_new:
             recovery.warn_of_killed_runs(record.ledger, folders)
         record.ledger, record.process_batch_size = self.broadcast(record.ledger), loader.process_batch_size
+        if record.ledger.plan and record.ledger.plan.last_step != record.ledger.steps:
+            DatasetBudget(trainer, record).require(record.ledger.planned_epsilon(), record.ledger.delta)
         journal = Journal(record.ledger, "fresh" if is_new else "saved")
         for folder in folders:
             recovery.keep_journal_in(journal, folder)
-        return journal
+        return journal, survey_sigma
 
     def journal_folders(self) -> list[Path]:
         """Those of this fit's checkpoints, and any earlier ones that are still there."""
@@ -131,7 +162,7 @@ class PrivateStrategy(Private, Strategy):
     def book_mean(self, trainer: Trainer, share: float, units: int) -> float:
         """Count one Gaussian release on all the units, before it is made. Returns its noise multiplier."""
         self.refuse_lone_release(trainer)
-        return book_mean(self.record.ledger, trainer, self.settings, share, units)
+        return book_and_charge_mean(self.record, trainer, self.settings, share, units)
 
     def add_up(self, values: Tensor) -> None:
         """Over all processes."""

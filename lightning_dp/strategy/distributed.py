@@ -38,6 +38,7 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
         start_method: As for `DDPStrategy`, like the next two.
         process_group_backend: By default NCCL on CUDA, and otherwise gloo.
         timeout: How long a process waits for the others.
+        bands: As for `DPStrategy`.
     """
 
     strategy_name = "distributed_dp"
@@ -55,6 +56,7 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         process_group_backend: str | None = None,
         timeout: timedelta | None = None,
+        bands: int | Literal["auto"] = 1,
     ) -> None:
         require_choice("start_method", start_method, ("popen", "spawn", "fork", "forkserver"))
         if not isinstance(timeout, timedelta | None):
@@ -68,6 +70,7 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
                 compile,
                 log_raw_metrics,
                 unsafe_seed,
+                bands,
             ),
             start_method=start_method,
             process_group_backend=process_group_backend,

@@ -4,28 +4,33 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 
+from lightning_dp.accounting.bands import band_weights
 from lightning_dp.accounting.journal import Journal
-from lightning_dp.callbacks import AdaptiveClipping, PerSampleGradients
+from lightning_dp.callbacks import InitialClipNorm, PerSampleGradients
 from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients import ClippedSum
 from lightning_dp.gradients.batch_norm import naming_batch_norm
 from lightning_dp.gradients.engine import Group
+from lightning_dp.gradients.norm_survey import NormSurvey
 from lightning_dp.gradients.seeding import seeded
 from lightning_dp.gradients.withheld import placeholder
-from lightning_dp.mechanism import release_step
+from lightning_dp.mechanism import BandedNoise, Noise, QuantileSearch, Sampler, release_step
 from lightning_dp.mechanism.release import Processes
 from lightning_dp.strategy import lightning_internals
+from lightning_dp.strategy.clip_norms import ClipNorms
 from lightning_dp.strategy.collectives import refusing_collectives
+from lightning_dp.strategy.dataset_budget import DatasetBudget
+from lightning_dp.strategy.fingerprint import StableOrder
 from lightning_dp.strategy.loader import PoissonLoader
-from lightning_dp.strategy.population import Population
+from lightning_dp.strategy.parameter_groups import Unfreezing, optimized
 from lightning_dp.strategy.raw_metrics import run_with_logs
 from lightning_dp.strategy.refusals import refuse_parameters
 from lightning_dp.strategy.rehearsal import rehearse
+from lightning_dp.strategy.repeated_releases import RepeatedReleases
 from lightning_dp.strategy.settings import Record, Settings
 from lightning_dp.strategy.stand_in import StandIn
 from lightning_dp.strategy.step_inputs import WatchedInputs
@@ -42,21 +47,26 @@ class PrivateFit:
         journal: Journal,
         processes: Processes,
         training_step: Callable[..., Any],
+        survey_sigma: float | None,
     ) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._settings, self._record, self._processes = settings, record, processes
-        self.ledger, self.journal = record.ledger, journal
+        self.ledger, self.journal, self._survey_sigma = record.ledger, journal, survey_sigma
         assert self.ledger.plan is not None
         self.plan = self.ledger.plan
         rank_zero_info(self.plan.describe())
-        self._noise, self._sampling = (
+        self._random, self._sampling = (
             settings.random(use, self.ledger.steps, trainer.global_rank) for use in ("noise", "sampling")
         )
+        self._noise = Noise(self._random)
+        self._noise_stds: Tensor | None = None
+        self._sampler: Sampler | None = None
+        self._order = StableOrder(trainer) if self.plan.bands > 1 else None
+        self.repeated = RepeatedReleases(self.ledger, self._random, processes)
+        self._dataset_budget, self._is_charged = DatasetBudget(trainer, record), False
 
-        self._tracking = clipping.tracking if (clipping := AdaptiveClipping.of(trainer)) else None
-        first_clip_norm = (self._tracking and record.clip_norm) or float(settings.max_grad_norm)
-        exact = torch.float32 if self._module.device.type == "mps" else torch.float64
-        self.clip_norm = torch.tensor(first_clip_norm, dtype=exact, device=self._module.device)
+        self._unfreezing = Unfreezing(trainer, self.plan.budget.phases if self.plan.budget else ())
+        self.clip_norms = ClipNorms(trainer, settings.max_grad_norm, record)
         #: The noised fractions of unclipped examples, since the list was last emptied.
         self.unclipped_fractions: list[Tensor] = []
 
@@ -87,27 +97,30 @@ class PrivateFit:
         if self._holds_raw_sum:
             return self._outputs
         self._refuse_if_unplanned(loader)
+        self._unfreezing.enter(self.plan.schedule.phase(self.ledger.steps))
         self._step.arguments = arguments
         settings, trainable = self._settings, self._trainable()
         own_limit = loader.rows_in_a_batch if loader.exceeds_own_batches else None
         physical_size = settings.max_physical_batch_size or own_limit
+        if self._sampler is None:
+            self._prepare(loader, trainable, physical_size or loader.rows_in_a_batch)
+            self._sampler = Sampler(loader.shard_size, self.plan.sample_rate, self._sampling, self.plan.bands)
+        batches = loader.draw(self._sampler, self.ledger.steps, physical_size, settings.log_raw_metrics)
         plain_batches = []
 
         def examples() -> Iterator[Group]:
-            for batch in loader.draw(self.plan.sample_rate, self._sampling, physical_size, settings.log_raw_metrics):
+            for batch in batches:
                 plain_batches.extend([] if batch.plain is None else [(batch.plain, batch.size)])
                 yield from map(self._step.ready, batch.groups)
 
-        # Under a known seed, one example's presence would shift the others' dropout and augmentation in a known way.
-        with seeded(self._sampling.seed(), self._module.device):
-            with self._withholding.during_step(), naming_batch_norm(self._module), refusing_collectives():
-                if self._total is None:
-                    self._rehearse(trainable, loader.population, physical_size or loader.rows_in_a_batch)
-                total = self._empty_total(trainable)
-                self._engine.accumulate(examples(), total, keep_state=not settings.log_raw_metrics)
+        with self._secretly_seeded():
+            with self._withheld():
+                self._engine.accumulate(examples(), self._empty_total(trainable), not settings.log_raw_metrics)
             if settings.log_raw_metrics and not plain_batches and self._processes.world_size > 1:
                 # The other processes wait for this one in every synchronised `self.log`.
                 plain_batches.append((loader.any_row(self._sampling), 1))
+            if plain_batches:
+                self._charge()
             outputs = run_with_logs(self._module, self._step, plain_batches) if plain_batches else None
         self._withholding.announce(self._engine.guard.withheld_names)
         self._report_slow_spots()
@@ -119,18 +132,29 @@ class PrivateFit:
         """Add the noise, and only then let `.grad` point at the sum."""
         assert self._total is not None
         assert self._holds_raw_sum
+        self._charge()
         self._holds_raw_sum = False
-        share = self._tracking.budget_share if self._tracking else 0.0
-        unclipped = release_step(self._total, self.ledger, self.journal, share, self._noise, self._processes)
+        norms = self.clip_norms
+        count_share = norms.tracking.budget_share if norms.tracking else 0.0
+        self._noise_stds, unclipped = release_step(
+            self._total, self.ledger, self.journal, norms.shares, count_share, self._noise, self._processes
+        )
         for parameter, gradient in self._total.totals.items():
             parameter.grad = gradient.detach().to(parameter.dtype)
-        if self._tracking and unclipped is not None:
-            self.clip_norm = self._tracking.next_clip_norm(self.clip_norm, unclipped)
-            self.unclipped_fractions.append(unclipped)
+        if unclipped is not None:
+            norms.follow(unclipped)
+            self.unclipped_fractions.append(unclipped.mean())
+        if observe_noise := getattr(self._trainer.optimizers[0], "observe_noise", None):
+            observe_noise(self.gradient_noise())
+
+    def gradient_noise(self) -> dict[Tensor, Tensor]:
+        if self._total is None or self._noise_stds is None:
+            return {}
+        stds = self._noise_stds.unbind()
+        return {parameter: stds[group] for parameter, group in self._total.group_of.items()}
 
     def update_record(self) -> None:
-        if self._tracking:
-            self._record.clip_norm = float(self.clip_norm)
+        self.clip_norms.remember()
 
     def close(self) -> None:
         self._cleanup.close()
@@ -138,12 +162,28 @@ class PrivateFit:
         may_have_lost_peer = self._trainer.interrupted and self._processes.world_size > 1
         self.journal.close(was_killed=self._trainer.received_sigterm or may_have_lost_peer)
         self.update_record()
-        self._total = None
+        self._total, self._noise = None, Noise(self._random)
+        if self._is_charged:
+            self._dataset_budget.note_progress()
+
+    def _charge(self) -> None:
+        """As late as can be, so that a run which is refused at its first step costs the dataset nothing."""
+        if not self._is_charged:
+            self._dataset_budget.charge()
+            self._is_charged = True
+
+    def _secretly_seeded(self) -> contextlib.AbstractContextManager[None]:
+        """Under a known seed, an example's presence would shift the others' random numbers in a known way."""
+        return seeded(self._sampling.seed(), self._module.device)
+
+    @contextlib.contextmanager
+    def _withheld(self) -> Iterator[None]:
+        with self._withholding.during_step(), naming_batch_norm(self._module), refusing_collectives():
+            yield
 
     def _trainable(self) -> list[Tensor]:
         """Whatever is trainable now, which may change during a run. Clears all gradients."""
-        in_optimizer = (p for group in self._trainer.optimizers[0].param_groups for p in group["params"])
-        parameters = dict.fromkeys((*self._module.parameters(), *in_optimizer))
+        parameters = dict.fromkeys((*self._module.parameters(), *optimized(self._trainer)))
         for parameter in parameters:
             parameter.grad = None
         return [parameter for parameter in parameters if parameter.requires_grad]
@@ -151,17 +191,37 @@ class PrivateFit:
     def _empty_total(self, trainable: list[Tensor]) -> ClippedSum:
         if self._total is None or list(map(id, trainable)) != list(map(id, self._total.parameters)):
             refuse_parameters(self._module, trainable)
-            self._total = ClippedSum(trainable)
-        self._total.restart(self.clip_norm)
+            self._total, self._noise_stds = self.clip_norms.regroup(trainable), None
+            if self.plan.bands > 1:
+                self._noise = BandedNoise(self._random, band_weights(self.plan.bands, self.plan.horizon))
+        self._total.restart(self.clip_norms.values)
         return self._total
 
-    def _rehearse(self, trainable: list[Tensor], population: Population, physical_size: int) -> None:
+    def _prepare(self, loader: PoissonLoader, trainable: list[Tensor], physical_size: int) -> None:
+        """What comes before the first step of a fit."""
         refuse_parameters(self._module, trainable)
-        raw = self._settings.log_raw_metrics
-        rehearse(self._module, self._engine, self._step, population, trainable, self._withholding, physical_size, raw)
+        module, population, raw = self._module, loader.population, self._settings.log_raw_metrics
+        with self._secretly_seeded(), self._withheld():
+            rehearse(module, self._engine, self._step, population, trainable, self._withholding, physical_size, raw)
         self._withheld_outputs |= StandIn(self._engine.extra_outputs, population.batch_size).batch()
+        if self._survey_sigma is not None and (initial := InitialClipNorm.of(self._trainer)):
+            self._estimate_clip_norms(initial.search, self._survey_sigma, loader, trainable, physical_size)
         if self._settings.compile:
             self._engine.compile(WatchedInputs(self._trainer, self._step))
+
+    def _estimate_clip_norms(
+        self, search: QuantileSearch, sigma: float, loader: PoissonLoader, trainable: list[Tensor], physical_size: int
+    ) -> None:
+        survey = NormSurvey(trainable, list(self._empty_total(trainable).group_of.values()))
+        search.refuse_if_swamped(sigma, self.plan.units, len(survey.bound))
+        rate = search.sample_rate(sigma, self.plan.units, len(survey.bound))
+        batches = loader.draw(Sampler(loader.shard_size, rate, self._sampling), 0, physical_size, with_plain=False)
+        with self._secretly_seeded(), self._withheld():
+            groups = (self._step.ready(group) for batch in batches for group in batch.groups)
+            self._engine.accumulate(groups, survey, keep_state=False)
+        self._charge()
+        expected_size = rate * self.plan.units
+        self.clip_norms.start_from(search.release(survey.norms(), expected_size, sigma, self._random, self._processes))
 
     def _refuse_if_unplanned(self, loader: PoissonLoader) -> None:
         planned = (self.plan.units, self._record.process_batch_size)
@@ -172,6 +232,8 @@ class PrivateFit:
                 f"now gives {now[0]:,} in batches of {now[1]:,}. Keep the dataset size, `batch_size` and "
                 "`accumulate_grad_batches` the same throughout; `max_physical_batch_size` sets the memory use."
             )
+        if self._order:
+            self._order.refuse_if_changed(loader.population)
 
     def _report_slow_spots(self) -> None:
         if new := [spot for spot in self._engine.slow_spots() if spot not in self._reported_slow_spots]:

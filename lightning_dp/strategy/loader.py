@@ -4,6 +4,7 @@ Lightning's loop is handed tickets, not data. The strategy draws a batch when it
 reaches a hook, a worker that reads ahead books nothing, and a large batch is in memory one physical batch at a time.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,10 +16,11 @@ import torch
 from lightning.pytorch import LightningModule
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_dp.callbacks import AugmentationMultiplicity
 from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients.engine import Group
 from lightning_dp.gradients.units import SpreadUnit, Units
-from lightning_dp.mechanism import SecretRandom, poisson_sample
+from lightning_dp.mechanism import Sampler, SecretRandom
 from lightning_dp.strategy.lightning_internals import spare_from_batch_hook
 from lightning_dp.strategy.population import Population
 from lightning_dp.strategy.rows import Rows
@@ -128,7 +130,14 @@ class PoissonLoader:
             self.logical_batch_size = ledger.plan.batch_size
         self._original, self._module = original, module
         self._shard = range(trainer.global_rank, self.population.size, trainer.world_size)
+        self._views = multiplicity.views if (multiplicity := AugmentationMultiplicity.of(trainer)) else 1
         self._stream: Iterator[PhysicalBatch] | None = None
+        self._next: tuple[Sampler, int] | None = None
+
+    @property
+    def shard_size(self) -> int:
+        """How many units this process samples from."""
+        return len(self._shard)
 
     @property
     def rows_in_a_batch(self) -> int:
@@ -141,7 +150,7 @@ class PoissonLoader:
     @property
     def exceeds_own_batches(self) -> bool:
         """Whether this process's share of a step is more than one batch of the user's loader."""
-        return self.logical_batch_size > self.population.batch_size * self._shard.step
+        return self.logical_batch_size * self._views > self.population.batch_size * self._shard.step
 
     def __getattr__(self, name: str) -> Any:
         """User code reads `trainer.train_dataloader.dataset` and the like."""
@@ -163,16 +172,15 @@ class PoissonLoader:
             spare_from_batch_hook(self._module, ticket)
             yield ticket
 
-    def draw(
-        self, rate: float, random: SecretRandom, physical_size: int | None, with_plain: bool
-    ) -> Iterator[PhysicalBatch]:
+    def draw(self, sampler: Sampler, step: int, physical_size: int | None, with_plain: bool) -> Iterator[PhysicalBatch]:
         """One Poisson sample, in physical batches. An empty sample is one empty batch."""
-        if (stream := self._stream) is None:
-            stream = self._open(self._requests(rate, random, physical_size), physical_size, with_plain)
+        # Workers draw ahead. Under cyclic sampling, their samples are right only for the steps they were drawn for.
+        if (stream := self._stream) is None or self._next != (sampler, step):
+            stream = self._open(self._requests(sampler, step, physical_size), physical_size, with_plain)
         self._stream = None  # a sample that is abandoned half-way must not run into the next
         while not (batch := next(stream)).ends_step:
             yield batch
-        self._stream = stream
+        self._stream, self._next = stream, (sampler, step + 1)
         yield batch
 
     def any_row(self, random: SecretRandom) -> Any:
@@ -183,11 +191,10 @@ class PoissonLoader:
     def close(self) -> None:
         self._stream = None
 
-    def _requests(self, rate: float, random: SecretRandom, limit: int | None) -> Iterator[_Request]:
-        while True:
-            chosen = poisson_sample(len(self._shard), rate, random)
-            units = chosen * self._shard.step + self._shard.start
-            *first, last = _physical_batches(*self.population.positions(units, random), limit)
+    def _requests(self, sampler: Sampler, first_step: int, limit: int | None) -> Iterator[_Request]:
+        for step in itertools.count(first_step):
+            units = sampler.sample(step) * self._shard.step + self._shard.start
+            *first, last = _physical_batches(*self.population.views(units, sampler.random, self._views), limit)
             yield from first
             yield last._replace(ends_step=True)
 

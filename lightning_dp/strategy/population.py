@@ -54,6 +54,13 @@ class Population:
         rows, starts = Rows(*source, loader.collate_fn), np.concatenate([[0], np.cumsum(sizes)])
         return cls(rows, size, batches.batch_size, dataset.name, starts, dataset.max_rows_per_unit)
 
+    def views(self, units: np.ndarray, random: SecretRandom, count: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """As `positions`, with each row `count` times. The unit is still clipped once."""
+        positions, sizes = self.positions(units, random)
+        if count == 1:
+            return positions, sizes
+        return np.repeat(positions, count), count * (np.ones_like(units) if sizes is None else sizes)
+
     def positions(self, units: np.ndarray, random: SecretRandom) -> tuple[np.ndarray, np.ndarray | None]:
         """Where the rows of these units are, and how many each has, unless every unit is one row."""
         if self.starts is None:

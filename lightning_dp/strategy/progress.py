@@ -66,8 +66,13 @@ def _values(fit: PrivateFit) -> dict[str, float]:
         "privacy/delta": fit.plan.delta,
         "privacy/epsilon_remaining": max(0.0, budget.epsilon - epsilon) if budget else math.inf,
         "privacy/noise_multiplier": fit.plan.schedule.sigma(max(0, fit.ledger.steps - 1)),
-        "privacy/max_grad_norm": float(fit.clip_norm),
+        "privacy/max_grad_norm": float(fit.clip_norms.overall),
     }
+    if budget and budget.phases:
+        values["privacy/phase"] = fit.plan.schedule.phase(fit.ledger.steps - 1) + 1.0
+    if len(fit.clip_norms.names) > 1 and fit.clip_norms.tracking:
+        each = zip(fit.clip_norms.names, fit.clip_norms.values.tolist(), strict=True)
+        values |= {f"privacy/max_grad_norm/{name}": value for name, value in each}
     if fit.unclipped_fractions:
         values["privacy/clipped_fraction"] = float((1 - torch.stack(fit.unclipped_fractions).mean()).clamp(0, 1))
     return values

@@ -6,10 +6,12 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 
+from lightning_dp.callbacks import AdaptiveClipping, AutomaticClipping, InitialClipNorm
 from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients.batch_norm import batch_norms
 from lightning_dp.gradients.torch_internals import has_backward_hooks
 from lightning_dp.strategy import lightning_internals
+from lightning_dp.strategy.settings import Settings
 
 _TUNER = "The Tuner picks a setting from raw training runs, which ε would not cover. Tune on public or proxy data."
 _CALLBACKS = {
@@ -61,6 +63,23 @@ def refuse_trainer_settings(trainer: Trainer) -> None:
     )
     for kind, message in _CALLBACKS.items():
         _refuse_if(_has(trainer, kind), message)
+
+
+def refuse_pairings(trainer: Trainer, settings: Settings) -> None:
+    _refuse_if(
+        _has(trainer, AutomaticClipping) and (_has(trainer, AdaptiveClipping) or _has(trainer, InitialClipNorm)),
+        "`AutomaticClipping` has no clip norm for `AdaptiveClipping` or `InitialClipNorm` to find. Keep one of them.",
+    )
+    _refuse_if(
+        settings.bands != 1 and _has(trainer, AdaptiveClipping),
+        "No proof covers correlated noise with `AdaptiveClipping`. Use `bands=1`, or fix the clip norm before step 1 "
+        "with `InitialClipNorm` or `AutomaticClipping`.",
+    )
+    _refuse_if(
+        settings.bands != 1 and trainer.reload_dataloaders_every_n_epochs,
+        "Correlated noise needs each example to keep its place in the dataset, which a reloaded loader may change. "
+        "Use `bands=1`, or leave `reload_dataloaders_every_n_epochs` at 0.",
+    )
 
 
 def refuse_model_settings(trainer: Trainer) -> None:

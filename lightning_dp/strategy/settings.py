@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from lightning_dp.accounting import ACCOUNTANTS, CHECKPOINT_KEY, Ledger
 from lightning_dp.errors import PrivacyError, require_choice, require_integer, require_number
 from lightning_dp.mechanism import SecretRandom
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+#: The name of the only group of parameters, unless `LayerNoise` makes others.
+WHOLE_MODEL = ""
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Settings:
     compile: bool
     log_raw_metrics: bool
     unsafe_seed: int | None
+    bands: int | Literal["auto"]
 
     def __post_init__(self) -> None:
         if self.noise_multiplier is not None:
@@ -30,6 +33,8 @@ class Settings:
         require_choice("accountant", self.accountant, ACCOUNTANTS)
         require_choice("log_raw_metrics", self.log_raw_metrics, (False, True))
         require_choice("compile", self.compile, (False, True))
+        if self.bands != "auto":
+            require_integer("bands", self.bands, at_least=1)
         if self.unsafe_seed is not None:
             require_integer("unsafe_seed", self.unsafe_seed, at_least=0)
         if self.max_physical_batch_size is not None:
@@ -45,23 +50,26 @@ class Record:
     """All of it has been released already, so it is safe in any checkpoint."""
 
     ledger: Ledger = field(default_factory=Ledger)
-    #: Where adaptive clipping has got to.
-    clip_norm: float | None = None
+    #: Each group's clip norm, where it was estimated or has adapted.
+    clip_norms: dict[str, float] = field(default_factory=dict)
     #: The values of private means, by the call that drew them.
     means: dict[str, list[float]] = field(default_factory=dict)
     #: The loader's batch size times the accumulation, which a resume on another number of processes may keep.
     process_batch_size: int | None = None
     #: Where the run's journals are.
     journal_folders: list[str] = field(default_factory=list)
+    #: The path of the dataset's ledger, if the run is charged to one.
+    dataset_ledger: str | None = None
 
     def save_into(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[CHECKPOINT_KEY] = {
             "version": FORMAT_VERSION,
             "ledger": self.ledger.to_dict(),
-            "clip_norm": self.clip_norm,
+            "clip_norms": dict(self.clip_norms),
             "means": dict(self.means),
             "process_batch_size": self.process_batch_size,
             "journal_folders": list(self.journal_folders),
+            "dataset_ledger": self.dataset_ledger,
         }
 
     @classmethod
@@ -70,13 +78,17 @@ class Record:
             return None
         try:
             state = checkpoint[CHECKPOINT_KEY]
-            if state["version"] != FORMAT_VERSION:
+            if state["version"] == 1:
+                norms = {} if state["clip_norm"] is None else {WHOLE_MODEL: state["clip_norm"]}
+                state = {**state, "clip_norms": norms, "dataset_ledger": None}
+            elif state["version"] != FORMAT_VERSION:
                 raise PrivacyError(
                     f"The checkpoint's privacy record has format {state['version']!r}, and this lightning-dp reads "
-                    f"format {FORMAT_VERSION}. Upgrade lightning-dp."
+                    f"up to {FORMAT_VERSION}. Upgrade lightning-dp."
                 )
             ledger, folders = Ledger.from_dict(state["ledger"]), list(map(str, state["journal_folders"]))
-            return cls(ledger, state["clip_norm"], dict(state["means"]), state["process_batch_size"], folders)
+            norms, means = dict(state["clip_norms"]), dict(state["means"])
+            return cls(ledger, norms, means, state["process_batch_size"], folders, state["dataset_ledger"])
         except (KeyError, TypeError) as error:
             raise PrivacyError(
                 "The checkpoint's privacy record is damaged, so what the run has spent is unknown. "
@@ -84,9 +96,10 @@ class Record:
             ) from error
 
     def absorb(self, other: "Record") -> None:
-        """The ledger never rewinds. The clip norm goes with the weights."""
+        """The ledger never rewinds. The clip norms go with the weights."""
         self.ledger.absorb(other.ledger)
-        self.clip_norm = other.clip_norm
+        self.clip_norms = other.clip_norms
+        self.dataset_ledger = self.dataset_ledger or other.dataset_ledger
         self.means = other.means | self.means
         self.process_batch_size = other.process_batch_size
         self.note_folders(other.journal_folders)

@@ -24,6 +24,8 @@ class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
         compile: On CUDA, trade a slower start for faster steps.
         log_raw_metrics: Let through what `training_step` logs and returns. ε does not cover it, and the report says so.
         unsafe_seed: Make batches and noise repeatable, for debugging. Whoever knows it can remove the noise.
+        bands: Above 1, the noise of that many successive steps is correlated so that it partly cancels, at the cost
+            of that many copies of the gradient in memory. "auto" takes the number with the least expected error.
     """
 
     strategy_name = "dp"
@@ -38,6 +40,7 @@ class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
         compile: bool = False,
         log_raw_metrics: bool = False,
         unsafe_seed: int | None = None,
+        bands: int | Literal["auto"] = 1,
     ) -> None:
         super().__init__(
             Settings(
@@ -48,6 +51,7 @@ class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
                 compile,
                 log_raw_metrics,
                 unsafe_seed,
+                bands,
             )
         )
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lightning_dp import PrivacyError
 from lightning_dp.accounting import Ledger
 from lightning_dp.gradients import ClippedSum
-from lightning_dp.mechanism import SecretRandom, release_mean, release_step
+from lightning_dp.mechanism import Noise, SecretRandom, release_mean, release_step
 from tests.strategy.helpers import assert_spread
 
 
@@ -22,7 +22,7 @@ def planned(steps):
 
 def release(total, ledger, count_share):
     no_journal, alone = SimpleNamespace(write=lambda: None), SimpleNamespace(world_size=1, add_up=lambda values: None)
-    return release_step(total, ledger, no_journal, count_share, SecretRandom(), alone)
+    return release_step(total, ledger, no_journal, torch.ones(1), count_share, Noise(SecretRandom()), alone).unclipped
 
 
 def test_the_counts_noise_is_sigma_over_twice_the_root_of_its_share():

@@ -1,0 +1,83 @@
+"""Reads the fields of a stored ledger, of this format or an earlier one."""
+
+import copy
+from typing import Any
+
+from lightning_dp.accounting.budget import Budget
+from lightning_dp.accounting.plan import Plan
+from lightning_dp.accounting.schedule import Decay, Schedule
+from lightning_dp.accounting.side_releases import MEAN, Mean, Request, Series
+from lightning_dp.errors import PrivacyError, require_choice, require_integer
+
+FORMAT_VERSION = 2
+
+
+def read_fields(state: Any) -> dict[str, Any]:
+    version = state.get("version") if isinstance(state, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise PrivacyError(
+            f"This privacy ledger has format {version}, and this lightning-dp reads up to {FORMAT_VERSION}. "
+            "Upgrade lightning-dp."
+        )
+    try:
+        require_choice("version", version, (1, FORMAT_VERSION))
+        return _fields(_from_version_1(state) if version == 1 else state)
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise PrivacyError(
+            f"The privacy ledger is damaged ({cause}), so what the run has spent is unknown. Use an intact checkpoint."
+        ) from error
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    """It had no phases, bands or repeated releases."""
+    state = copy.deepcopy(state)
+    for mean in state["means"]:
+        mean["purpose"] = MEAN
+    if (plan := state["plan"]) is not None:
+        plan |= {"series": [], "bands": 1, "skipped_steps": 0}
+        plan["schedule"]["then"] = None
+    for terms in filter(None, [*state["means"], plan]):
+        if terms["budget"] is not None:
+            terms["budget"]["phases"] = []
+    return state
+
+
+def _fields(state: dict[str, Any]) -> dict[str, Any]:
+    if not (isinstance(state["means"], list) and isinstance(state["caveats"], list)):
+        raise TypeError("`means` and `caveats` must be lists")
+    means = [_exactly(Mean, mean, budget=_optional(Budget, mean["budget"])) for mean in state["means"]]
+    if not all(isinstance(name, str) for name in (state["run_id"], *state["caveats"], *(m.id for m in means))):
+        raise TypeError("ids and caveats must be strings")
+    steps = require_integer("steps", state["steps"], at_least=0)
+    plan = None if state["plan"] is None else _plan(state["plan"], means)
+    if plan is None and steps:
+        raise ValueError("it has steps but no plan")
+    if plan is not None and (steps < plan.first_step or (plan.last_step is not None and steps > plan.last_step)):
+        raise ValueError(f"step {steps} lies outside its plan")
+    return {"run_id": state["run_id"], "steps": steps, "plan": plan, "means": means, "caveats": set(state["caveats"])}
+
+
+def _plan(values: Any, means: list[Mean]) -> Plan:
+    return _exactly(
+        Plan,
+        values,
+        schedule=_schedule(values["schedule"]),
+        budget=_optional(Budget, values["budget"]),
+        means=tuple(sorted(mean.sigma for mean in means)),
+        series=tuple(_exactly(Series, one, request=_exactly(Request, one["request"])) for one in values["series"]),
+    )
+
+
+def _schedule(values: Any) -> Schedule:
+    then = None if values["then"] is None else _schedule(values["then"])
+    return _exactly(Schedule, values, decay=_optional(Decay, values["decay"]), then=then)
+
+
+def _optional(kind: type, values: Any) -> Any:
+    return None if values is None else _exactly(kind, values)
+
+
+def _exactly(kind: Any, values: Any, **parsed: Any) -> Any:
+    # Every field by name: a missing one must not fall back on its default.
+    return kind(**{name: values[name] for name in kind.__dataclass_fields__ if name not in parsed}, **parsed)

@@ -1,0 +1,61 @@
+"""Gaussian releases on all the units, which share a run's budget with training."""
+
+from dataclasses import dataclass
+
+from lightning_dp.accounting.accountants import ACCOUNTANTS
+from lightning_dp.accounting.budget import Budget
+from lightning_dp.errors import PrivacyError, require_choice, require_integer, require_number
+
+MEAN, CLIP_NORM = PURPOSES = ("mean", "clip norm")
+
+
+@dataclass(frozen=True)
+class Mean:
+    """One release before training, and the terms on which it is reported until there is a plan."""
+
+    id: str
+    sigma: float
+    units: int
+    budget: Budget | None
+    accountant: str
+    purpose: str = MEAN
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sigma", require_number("sigma", self.sigma, at_least=0))
+        object.__setattr__(self, "units", require_integer("units", self.units, at_least=1))
+        require_choice("accountant", self.accountant, ACCOUNTANTS)
+        require_choice("purpose", self.purpose, PURPOSES)
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks for a release every so many epochs. Together they take `budget_share` of the budget's 1/σ²."""
+
+    name: str
+    budget_share: float
+    every_n_epochs: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise PrivacyError(f"`name` must be some text, but is {self.name!r}.")
+        object.__setattr__(self, "budget_share", require_number("budget_share", self.budget_share, above=0, below=1))
+        object.__setattr__(self, "every_n_epochs", require_integer("every_n_epochs", self.every_n_epochs, at_least=1))
+
+
+@dataclass(frozen=True)
+class Series:
+    """A request as planned: each `interval`-th step also pays for one release at `sigma`.
+
+    The cost thus follows from the step count alone, which survives a crash.
+    """
+
+    request: Request
+    sigma: float
+    interval: int
+
+    def __post_init__(self) -> None:
+        require_number("sigma", self.sigma, at_least=0)
+        require_integer("interval", self.interval, at_least=1)
+
+    def paid_for(self, steps: int) -> int:
+        return steps // self.interval

@@ -1,0 +1,69 @@
+"""The gradient's noise from step to step: independent, or correlated so that later steps undo earlier noise."""
+
+import numpy as np
+import torch
+from scipy.linalg import toeplitz
+from torch import Tensor
+
+from lightning_dp.gradients.arithmetic import ieee_float32
+from lightning_dp.mechanism.randomness import SecretRandom
+
+# A cycle's noise is worked out this many numbers at a time: enough for threads, and little beside the history.
+_BLOCK = 1 << 21
+
+
+class Noise:
+    """Independent from step to step."""
+
+    def __init__(self, random: SecretRandom) -> None:
+        self.random = random
+
+    def add(self, segments: list[Tensor], stds: Tensor, then_scale: float) -> float:
+        """Noise each segment in place. Returns this step's real standard deviation, as a multiple of `stds`."""
+        for segment, std in zip(segments, stds, strict=True):
+            self.random.add_normal(segment, std, then_scale)
+        return 1.0
+
+
+class BandedNoise(Noise):
+    """The rows of C⁻¹Z, where C's first column is `weights`; see `accounting.bands`.
+
+    Whoever has the history can subtract the noise, so it lives here only. Starting again without it cuts C into
+    diagonal blocks, which keeps it banded and its columns no longer. The same accounting therefore holds.
+    """
+
+    def __init__(self, random: SecretRandom, weights: np.ndarray) -> None:
+        super().__init__(random)
+        bands = len(weights)
+        two_cycles = np.tril(toeplitz(np.pad(weights, (0, bands))))
+        self._from_fresh = np.linalg.inv(two_cycles[bands:, bands:])
+        self._from_last = -self._from_fresh @ two_cycles[bands:, :bands]
+        self._covariance = np.zeros((bands, bands))
+        self._cycle: Tensor | None = None
+        self._steps = 0
+
+    def __getstate__(self) -> None:
+        raise TypeError("The history of correlated noise is secret, and cannot be saved or copied.")
+
+    def add(self, segments: list[Tensor], stds: Tensor, then_scale: float) -> float:
+        sizes, row = list(map(len, segments)), self._steps % len(self._covariance)
+        if self._cycle is None:
+            self._cycle = segments[0].new_zeros(len(self._covariance), sum(sizes))
+        if row == 0:
+            self._next_cycle(self._cycle)
+        self._steps += 1
+        for segment, noise, std in zip(segments, self._cycle[row].split(sizes), stds, strict=True):
+            segment.addcmul_(noise, std).mul_(then_scale)
+        return float(self._covariance[row, row]) ** 0.5
+
+    def _next_cycle(self, cycle: Tensor) -> None:
+        """All its steps at once, so that the history is read once in a cycle and not once in a step."""
+        matrices = torch.from_numpy(np.stack([self._from_fresh, self._from_last])).to(cycle.dtype)
+        from_fresh, from_last = matrices.to(cycle.device, non_blocking=True)
+        with ieee_float32(), torch.autocast(cycle.device.type, enabled=False):
+            for block in cycle.split(_BLOCK // len(cycle), dim=1):
+                fresh = block.new_zeros(block.shape)
+                self.random.add_normal(fresh.view(-1), fresh.new_ones(()))
+                block.copy_((from_fresh @ fresh).addmm_(from_last, block))
+        carried = self._from_last @ self._covariance @ self._from_last.T
+        self._covariance = self._from_fresh @ self._from_fresh.T + carried

@@ -1,0 +1,54 @@
+"""Charges a run to its dataset's ledger. The first process keeps the file, and every process hears a refusal."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from lightning.pytorch import Trainer
+
+from lightning_dp.accounting.dataset_ledger import DatasetLedger
+from lightning_dp.callbacks import PrivacyBudget
+from lightning_dp.errors import PrivacyError
+from lightning_dp.strategy.settings import Record
+
+
+class DatasetBudget:
+    """Does nothing for a run that has no such ledger. A resume keeps the one it had, even if that is left out."""
+
+    def __init__(self, trainer: Trainer, record: Record) -> None:
+        self._trainer, self._record = trainer, record
+        if (callback := PrivacyBudget.of(trainer)) and callback.ledger:
+            record.dataset_ledger = str(callback.ledger.path)
+
+    def require(self, epsilon: float, delta: float) -> None:
+        run = self._record.ledger
+        self._on_file(lambda file: file.require(epsilon, delta, run.run_id, run.steps))
+
+    def charge(self) -> None:
+        """All that the run has booked or planned."""
+        run, model = self._record.ledger, type(self._trainer.lightning_module).__name__
+
+        def charge(file: DatasetLedger) -> None:
+            place = f"{model} in {Path(self._trainer.default_root_dir).resolve()}"
+            file.charge(
+                run.planned_epsilon(), run.delta, kind="training", description=place, key=run.run_id, progress=run.steps
+            )
+
+        self._on_file(charge)
+
+    def note_progress(self) -> None:
+        """No other process is waited for, since this also follows a crash."""
+        if self._record.dataset_ledger and self._trainer.is_global_zero:
+            run = self._record.ledger
+            DatasetLedger(self._record.dataset_ledger).note_progress(run.run_id, run.steps)
+
+    def _on_file(self, action: Callable[[DatasetLedger], None]) -> None:
+        if self._record.dataset_ledger is None:
+            return
+        refusal = None
+        if self._trainer.is_global_zero:
+            try:
+                action(DatasetLedger(self._record.dataset_ledger))
+            except PrivacyError as error:
+                refusal = str(error)
+        if refusal := self._trainer.strategy.broadcast(refusal):
+            raise PrivacyError(refusal)

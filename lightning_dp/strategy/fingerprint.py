@@ -1,0 +1,64 @@
+"""Tells from a few rows whether a position in the dataset means the same unit in another process, or later."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_dp.errors import PrivacyError
+from lightning_dp.gradients.examples import flatten
+from lightning_dp.gradients.seeding import seeded
+from lightning_dp.strategy.population import Population
+
+_ROWS, _VALUES_PER_TENSOR = 32, 64
+# Preprocessing may round differently on different machines.
+_TOLERANCE = 0.02
+
+Fingerprint = list[np.ndarray]
+
+
+def fingerprint(population: Population, device: torch.device) -> Fingerprint | None:
+    """None if rows cannot be compared, as under augmentation with a generator of its own."""
+    sample, again = (_sample(population, device) for _ in range(2))
+    return sample if alike(sample, again) else None
+
+
+class StableOrder:
+    """Cyclic sampling keeps a position's turns apart. That keeps a unit's apart only while the unit stays in place."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._epoch = trainer, -1
+        self._first: Fingerprint | None = None
+
+    def refuse_if_changed(self, population: Population) -> None:
+        """It looks once in each epoch."""
+        if self._epoch == self._trainer.current_epoch:
+            return
+        self._epoch, device = self._trainer.current_epoch, self._trainer.strategy.root_device
+        if self._first is None:
+            self._first = fingerprint(population, device)
+        elif not alike(self._first, _sample(population, device)):
+            raise PrivacyError(
+                "The dataset's rows have changed or moved since the first step, and correlated noise needs each to "
+                "keep its place. Leave shuffling to the DataLoader, or use `bands=1`."
+            )
+
+
+def _sample(population: Population, device: torch.device) -> Fingerprint:
+    leaves: list[Any] = []
+    with seeded(0, device):
+        for position in np.linspace(0, population.size - 1, _ROWS).astype(np.int64)[:, None]:
+            flatten(population.rows.batch(position), leaves)
+    flat = [leaf.detach().to_dense().flatten() for leaf in leaves if isinstance(leaf, Tensor)]
+    return [
+        values[:: len(values) // _VALUES_PER_TENSOR + 1].cpu().double().nan_to_num(0, 0, 0).numpy() for values in flat
+    ]
+
+
+def alike(first: Fingerprint, second: Fingerprint) -> bool:
+    return len(first) == len(second) and all(
+        a.shape == b.shape and np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(a) + 1e-6
+        for a, b in zip(first, second, strict=True)
+    )
