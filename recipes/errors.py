@@ -1,8 +1,8 @@
 """The error that recipes raise for input they cannot use."""
 
+from lightning_dp.tables.records import InputError
 
-class RecipeError(ValueError):
-    """An argument or a data file cannot be used. The message names it, and says what is expected."""
+RecipeError = InputError
 
 
 def require(holds: bool, name: str, value: object, expected: str) -> None:

@@ -5,7 +5,6 @@ Columns have no inferred type: one odd row could flip it, and so change what eve
 
 import hashlib
 import logging
-import math
 import re
 import unicodedata
 from dataclasses import dataclass
@@ -14,17 +13,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_dp.tables.spellings import PLAIN_NUMBER, POINT_MAY_GROUP, number_readings
+
 from .files import Table
 
 log = logging.getLogger(__name__)
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-", "."})
-PLAIN_NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?$"
-POINT_MAY_GROUP = r"^[+-]?[1-9][0-9]{0,2}\.[0-9]{3}$"
-GROUPED_NUMBER = re.compile(r"[+-]?([1-9]\d{0,2}(,\d{2,3})*,\d{3}|\d+|(?=\.\d))(\.\d*)?(e[+-]?\d+)?", re.ASCII)
-ORNAMENTS = re.compile(r"[$€£¥₹%\s]|(?<=\d)['’](?=\d{3})|\b(usd|eur|gbp|chf)\b|\)$")
-NEGATIVE = re.compile(r"^[(−–](.+)|^(.+)-$")
-SWAP_MARKS = str.maketrans(",.", ".,")
 TIME_OF_DAY = re.compile(r"(?:^|[ t])(\d\d?):\d\d(?::\d\d(?:\.\d+)?)? ?(am|pm)?(?:z|[+-]\d\d:?\d\d)?$")
 
 
@@ -82,7 +77,7 @@ def _read_text(table: Table, key: str, decimal: str | None) -> tuple[np.ndarray,
     )
     hashes = np.array([hash_text(_category(word)) for word in words])[index]
 
-    with_point, with_comma = np.array([_readings(word) for word in words])[index].T
+    with_point, with_comma = np.array([number_readings(word) for word in words])[index].T
     with_point = np.where(plain, pc.if_else(plain, text, "0").cast(pa.float64()), with_point)
     with_comma = np.where(pc.and_not(plain, pc.match_substring(text, ".")), with_point, with_comma)
     point, comma = ~np.isnan(with_point), ~np.isnan(with_comma)
@@ -94,16 +89,6 @@ def _read_text(table: Table, key: str, decimal: str | None) -> tuple[np.ndarray,
         table.refuse(key, point & comma & (with_point != with_comma) & doubtful, advice)
         decimal = "," if uses_comma else "."
     return np.where(comma & (~point | (decimal == ",")), with_comma, with_point), hashes
-
-
-def _readings(word: str) -> tuple[float, float]:
-    """Its value if decimals follow a point, and if they follow a comma. NaN where it is not a number."""
-    bare = NEGATIVE.sub(r"-\1\2", ORNAMENTS.sub("", word))
-    point, comma = (
-        float(spelling.replace(",", "")) if GROUPED_NUMBER.fullmatch(spelling) else math.nan
-        for spelling in (bare, bare.translate(SWAP_MARKS))
-    )
-    return point, comma
 
 
 def _category(word: str) -> str:

@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_dp.tables.records import column_key
+
 from ..errors import RecipeError
-from ..tables import column_key
 from .files import Table
 
 # A table with `is_fraud` may well have a feature named `class`, so the first group wins over the second.

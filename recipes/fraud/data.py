@@ -11,9 +11,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from lightning_dp import PrivacyUnits, is_private
+from lightning_dp.tables.records import MissingHeaderError, column_key
 
 from ..errors import RecipeError, require
-from ..tables import MissingHeaderError, column_key
 from .cells import hash_with_column, read_cells
 from .columns import LABEL_NAMES, ROW_IDS, ROW_NUMBERS, find_columns, find_label, find_people, read_labels, read_people
 from .files import Table, read_file

@@ -1,6 +1,5 @@
 """Reads a CSV or Parquet file into named columns, and interprets none of them."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,15 +7,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
+
+from lightning_dp.tables.columns import PARQUET_SUFFIXES, read_columns, read_parquet
+from lightning_dp.tables.records import Layouts, column_key, open_delimited
 
 from ..errors import RecipeError
-from ..tables import Layouts, check_size, column_key, read_records
 
 MAX_BYTES = 1_000_000_000
 MAX_COLUMNS = 2000
-CELLS_AT_ONCE = 200_000
-PARQUET_SUFFIXES = (".parquet", ".pq")
 TABLE_SUFFIXES = (".csv", ".csv.gz", ".tsv", ".tsv.gz", *PARQUET_SUFFIXES)
 
 
@@ -71,19 +69,8 @@ def read_file(path: Path, layouts: Layouts) -> Table:
     if path.is_dir():
         path = _only_table(path)
     if path.suffix.lower() in PARQUET_SUFFIXES:
-        return Table.of(str(path), _read_parquet(path))
-
-    records = read_records(path, layouts, MAX_BYTES)
-    _, header = next(records)
-    lines: list[int] = []
-    chunks: list[list[pa.Array]] = [[] for _ in header]
-    # Arrow holds a cell in a fifth of the memory that a Python string takes.
-    while block := list(itertools.islice(records, 1 + CELLS_AT_ONCE // len(header))):
-        lines.extend(line for line, _ in block)
-        for column, cells in zip(chunks, zip(*(cells for _, cells in block), strict=True), strict=True):
-            column.append(pa.array(cells, pa.string()))
-    columns = [pa.chunked_array(column, pa.string()) for column in chunks]
-    return Table.of(str(path), pa.table(columns, names=header), np.array(lines))
+        return Table.of(str(path), read_parquet(path, MAX_BYTES))
+    return Table.of(str(path), *read_columns(path, open_delimited(path, layouts, MAX_BYTES), MAX_BYTES))
 
 
 def _only_table(folder: Path) -> Path:
@@ -94,14 +81,3 @@ def _only_table(folder: Path) -> Path:
         found = ", ".join(file.name for file in tables[:5]) or "none"
         raise RecipeError(f"{folder} must hold one CSV or Parquet file, but has {found}. Give the file itself.")
     return tables[0]
-
-
-def _read_parquet(path: Path) -> pa.Table:
-    try:
-        with pq.ParquetFile(path) as file:
-            # A packed column can be tiny, so the size is that of its cells as numbers.
-            check_size(path, 8 * file.metadata.num_rows * file.metadata.num_columns, MAX_BYTES)
-            check_size(path, path.stat().st_size, MAX_BYTES)
-            return file.read()
-    except (OSError, pa.ArrowException) as error:
-        raise RecipeError(f"Cannot read {path} as Parquet: {error}") from error

@@ -12,10 +12,10 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
 from lightning_dp import is_private, private_mean
+from lightning_dp.tables.records import MissingHeaderError
 
 from ..base import RecipeModule
 from ..errors import RecipeError, require
-from ..tables import MissingHeaderError
 from .columns import ROW_IDS
 from .files import Table, read_file
 from .metrics import RankingMetrics

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from lightning_dp.tables.records import Record, Row, read_records
+from lightning_dp.tables.spellings import plain_id
+
 from ..errors import RecipeError
-from ..tables import Record, Row, read_records
-from .files import ITEM_COLUMNS, MAX_BYTES, check_id, find_column, plain_id, read_lines
+from .files import ITEM_COLUMNS, MAX_BYTES, check_id, find_column, read_lines
 
 # Not MovieLens' movies.csv: a private export can have that layout too.
 FILE_NAMES = ("movies.dat", "u.item")

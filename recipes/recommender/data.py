@@ -10,12 +10,13 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dp import PrivacyUnits, is_private
+from lightning_dp.tables.spellings import plain_id
 
 from ..errors import RecipeError, require
 from ..splits import is_held_out
 from . import catalogue as catalogues
 from .examples import Examples
-from .files import find_in, plain_id
+from .files import find_in
 from .items import ItemSpace
 from .ratings import Columns, Ratings, find_ratings, read_ratings
 from .scale import Scale

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from .files import plain_id
+from lightning_dp.tables.spellings import plain_id
+
 from .items import ItemSpace
 from .ratings import Ratings
 from .scale import Scale

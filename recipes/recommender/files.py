@@ -1,18 +1,15 @@
 """What the readers of ratings and of catalogues share: finding a file, its lines, its columns, and ids."""
 
-import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from lightning_dp.tables.records import Row, check_size, column_key
+from lightning_dp.tables.spellings import NOT_AN_ID
+
 from ..errors import RecipeError
-from ..tables import Row, check_size, column_key
 
 MAX_BYTES = 1_000_000_000
 ITEM_COLUMNS = ("item", "item_id", "movie", "movie_id", "video", "video_id", "product", "product_id")
-WHOLE_NUMBER = re.compile(r"([0-9]+)(?:[.,]0+)?")
-# What exports write for no value, and what a spreadsheet leaves of a long number.
-NOT_AN_ID = re.compile(r"|na|#?n/a|nan|null|none|\d([.,]\d+)?e\+\d+", re.IGNORECASE)
 
 
 def find_in(folder: Path, names: Sequence[str]) -> Path | None:
@@ -46,9 +43,3 @@ def find_column(where: Row, header: Sequence[str], names: Sequence[str], remedy:
 def check_id(where: Row, kind: str, text: str) -> None:
     if NOT_AN_ID.fullmatch(text):
         raise where.error(f"the {kind} id is {text!r}, so it is missing or was rounded. Export ids in full, as text.")
-
-
-def plain_id(text: str) -> str:
-    """Spreadsheets turn 007 into 7, and pandas into 7.0. As three ids, one user would get three times the ε."""
-    number = WHOLE_NUMBER.fullmatch(text)
-    return (number[1].lstrip("0") or "0") if number else unicodedata.normalize("NFC", text)

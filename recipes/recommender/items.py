@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_dp.tables.spellings import plain_id
+
 from .catalogue import Entry
-from .files import plain_id
 
 MAX_GENRES = 64
 MAX_DIGITS = 10

@@ -14,8 +14,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from lightning_dp.tables.records import MissingHeaderError, Record, Row, column_key, read_records
+
 from ..errors import RecipeError
-from ..tables import MissingHeaderError, Record, Row, column_key, read_records
 from .files import ITEM_COLUMNS, MAX_BYTES, check_id, find_column, find_in, read_lines
 from .scale import CLICKS
 

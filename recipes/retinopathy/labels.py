@@ -7,8 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
+from lightning_dp.tables.records import Row
+
 from ..errors import RecipeError
-from ..tables import Row, read_table
+from ..tables import read_table
 from .images import IMAGE_SUFFIXES
 from .photographs import GRADES, SPLITS, Photograph, patient_in_name, plain_id
 

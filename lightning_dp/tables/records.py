@@ -1,0 +1,162 @@
+"""Reads delimited text as people save it. Cells stay text, and every row is either returned or refused by line."""
+
+import csv
+import gzip
+import itertools
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from lightning_dp.errors import PrivacyError
+
+MAX_LINES_ABOVE_HEADER = 100
+SEPARATORS = ",;\t|"
+
+Layouts = Collection[Collection[str]]
+Record = tuple[int, list[str]]
+
+
+class InputError(PrivacyError):
+    """An argument or a data file cannot be used. The message names it, and says what is expected."""
+
+
+class MissingHeaderError(InputError):
+    """No line near the top of a file holds the columns that were asked for."""
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    path: Path
+    line: int
+    cells: dict[str, str]
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.path}, line {self.line}: {problem}")
+
+
+@dataclass(frozen=True)
+class Delimited:
+    """A file that has been read as far as its header. Each of `rows` has as many cells as the header."""
+
+    header_line: int
+    header: list[str]
+    separator: str
+    rows: Iterator[Record]
+
+
+def read_records(path: Path, layouts: Layouts, max_bytes: int, errors: str = "strict") -> Iterator[Record]:
+    """Yield the header, then each row that is not blank, as its line and as many cells as the header has."""
+    table = open_delimited(path, layouts, max_bytes, errors)
+    yield table.header_line, table.header
+    yield from table.rows
+
+
+def open_delimited(
+    path: Path, layouts: Layouts, max_bytes: int, errors: str = "strict", *, may_be_a_list: bool = False
+) -> Delimited:
+    """With `may_be_a_list`, a name alone on its line is a header, whatever the lines below it contain."""
+    lines = _read_lines(path, max_bytes, errors)
+    top = list(itertools.islice(lines, MAX_LINES_ABOVE_HEADER + 1))
+    header_line, separator = _find_header(path, top, layouts, may_be_a_list)
+    records = _records(path, itertools.chain(top[header_line - 1 :], lines), header_line, separator)
+    _, header = next(records)
+    if not any(holds(header, layout) for layout in layouts):
+        raise Row(path, header_line, {}).error("quotes join several names of the header. Remove the stray quotes.")
+    return Delimited(header_line, header, separator, _rows(path, records, header, separator))
+
+
+def column_key(name: str) -> str:
+    """What is left of a name when letter case, spacing and punctuation are ignored."""
+    return "".join(filter(str.isalnum, name.casefold()))
+
+
+def check_size(path: Path, size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise InputError(f"{path} is too large: the limit for a table is {max_bytes / 1e6:,.0f} MB, unpacked.")
+
+
+def positions(where: str, header: list[str], names: Collection[str]) -> dict[str, int]:
+    keys = [column_key(name) for name in header]
+    for name in names:
+        if keys.count(column_key(name)) > 1:
+            raise InputError(f"{where}: more than one column is named `{name}`. Keep the right one.")
+    return {name: keys.index(column_key(name)) for name in names if column_key(name) in keys}
+
+
+def holds(header: list[str], layout: Collection[str]) -> bool:
+    return set(map(column_key, header)).issuperset(map(column_key, layout))
+
+
+def opener(path: Path) -> Callable[..., IO[Any]]:
+    return gzip.open if path.suffix.lower() == ".gz" else open  # type: ignore[return-value]
+
+
+def _rows(path: Path, records: Iterator[Record], header: list[str], separator: str) -> Iterator[Record]:
+    width = _width(header)
+    for line, cells in records:
+        if any(cells[len(header) :]):
+            raise Row(path, line, {}).error(
+                f"the row has {len(cells)} cells, but the header has {len(header)}. "
+                f"Put quotes around a value that contains {separator!r}."
+            )
+        # Two stray quotes are valid CSV, and would hide the rows between them inside one cell.
+        if any(part.count(separator) >= width - 1 for cell in cells if "\n" in cell for part in cell.split("\n")[1:]):
+            raise Row(path, line, {}).error("a quote opens here and closes on a later row. Remove the stray quotes.")
+        yield line, cells[: len(header)] + [""] * (len(header) - len(cells))
+
+
+def _read_lines(path: Path, max_bytes: int, errors: str) -> Iterator[str]:
+    try:
+        check_size(path, path.stat().st_size, max_bytes)
+        with opener(path)(path, "rt", encoding="utf-8-sig", errors=errors) as file:
+            size = 0
+            while line := file.readline(max_bytes + 1):
+                check_size(path, size := size + len(line), max_bytes)
+                yield line
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _find_header(path: Path, lines: list[str], layouts: Layouts, may_be_a_list: bool) -> tuple[int, str]:
+    """The header identifies the separator too, so nothing is guessed from the data rows."""
+    one_column = may_be_a_list or not any(separator in line for line in lines for separator in SEPARATORS)
+    widest_above = dict.fromkeys(SEPARATORS, 1)
+    candidates = (
+        (number, line, separator)
+        for number, line in enumerate(lines, start=1)
+        for separator in sorted(SEPARATORS, key=line.count, reverse=True)
+    )
+    for number, line, separator in candidates:
+        names = [column_key(name) for name in line.split(separator)]
+        # A lone name such as `fraud` may also be a title, or a value in a row. A header is wider than what is above it.
+        stands_out = _width(names) > widest_above[separator] or one_column
+        if any(holds(names, layout) and (len(layout) > 1 or stands_out) for layout in layouts):
+            return number, separator
+        widest_above[separator] = max(widest_above[separator], _width(names))
+    wanted = " or ".join(f"({', '.join(layout)})" for layout in layouts)
+    found = f"It begins {text[:80]!r}." if (text := "".join(lines).strip()) else "It is empty."
+    raise MissingHeaderError(
+        f"{path} has no header with the columns {wanted}. {found} "
+        "Save it as CSV UTF-8, with commas, semicolons, tabs or bars between the columns."
+    )
+
+
+def _records(path: Path, lines: Iterable[str], first_line: int, separator: str) -> Iterator[Record]:
+    """Yield each record that is not blank, with the line that it starts on."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    line = first_line
+    try:
+        for record in reader:
+            if any(cells := [cell.strip() for cell in record]):
+                yield line, cells
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        raise Row(path, line, {}).error(f"the row is not valid CSV ({error}). Look for a stray quote.") from error
+
+
+def _width(cells: list[str]) -> int:
+    return max((index for index, cell in enumerate(cells, start=1) if cell), default=0)
