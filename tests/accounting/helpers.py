@@ -1,3 +1,7 @@
+from collections import Counter
+
+from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, pld
+
 from lightning_dp.accounting import Ledger
 
 SETTINGS = {
@@ -39,3 +43,11 @@ def book_mean(ledger, share, budget, accountant="pld"):
 
 def reloaded(ledger):
     return Ledger.from_dict(ledger.to_dict())
+
+
+def composed(releases, delta=1e-5):
+    """The oracle: dp-accounting's own accountant, on a (σ, sample rate) for each release."""
+    accountant = pld.PLDAccountant(value_discretization_interval=1e-3)
+    for (sigma, rate), times in Counter(releases).items():
+        accountant.compose(PoissonSampledDpEvent(rate, GaussianDpEvent(sigma)), times)
+    return accountant.get_epsilon(delta)
