@@ -1,0 +1,161 @@
+"""Reads ids and numbers from a column.
+
+A cell means the same whatever the other rows hold, and whatever type they made a reader give the column. Otherwise one
+unit could change what all the others add. A refusal names the row, and never quotes a cell.
+"""
+
+import datetime
+import decimal
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_dp.errors import PrivacyError
+from lightning_dp.tables.columns import WHITESPACE
+from lightning_dp.tables.spellings import NOT_AN_ID, PLAIN_NUMBER, POINT_MAY_GROUP, number_readings, plain_id
+
+MAY_HAVE_A_PLAINER_SPELLING = r"^[0+-]|[.,]0+$|[^\x00-\x7f]"
+
+
+@dataclass(frozen=True)
+class Column:
+    """`lines` holds the line of each row in a text file. Other rows are counted from 1."""
+
+    source: str
+    name: str
+    cells: pa.ChunkedArray
+    lines: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, source: str, name: str, values: Any) -> "Column":
+        return cls(source, name, as_arrow(name, values))
+
+    def place(self, row: int) -> str:
+        return f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
+
+    def refuse(self, rows: Any, problem: str) -> None:
+        """Raise for the first row that the mask selects, if there is one."""
+        if (rows := np.asarray(rows)).any():
+            where = ", ".join(filter(None, (self.source, self.place(int(rows.argmax())))))
+            raise PrivacyError(f"{where}: `{self.name}` {problem}")
+
+
+def as_arrow(name: str, values: Any) -> pa.ChunkedArray:
+    """Python objects become text one by one, since inferring a common type would let one change the others."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return pa.chunked_array(values)
+    if isinstance(values, pd.Series | pd.Index | pd.Categorical) and isinstance(values.dtype, pd.CategoricalDtype):
+        values = pd.Categorical(values)
+        return as_arrow(name, values.categories).take(pa.array(values.codes, mask=values.codes < 0))
+    if not isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        if not pd.api.types.is_list_like(values) or isinstance(values, dict):
+            raise PrivacyError(f"`{name}` must be a list, an array or a Series, but is a {type(values).__name__}.")
+        values = np.asarray(values) if hasattr(values, "__array__") else np.fromiter(values, object)
+    if values.ndim != 1:
+        raise PrivacyError(f"`{name}` must be one column, but has {values.ndim} dimensions.")
+    if values.dtype == object and pd.api.types.infer_dtype(values, skipna=False) != "string":
+        values = pa.array([text_of(value) for value in values], pa.large_string())
+    return pa.chunked_array(pa.array(values, from_pandas=True))
+
+
+def text_of(value: Any) -> str:
+    """A value as a file would spell it. Empty where it is missing, or is nothing that a cell could hold."""
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return f"{decimal.Decimal(int(value)):f}"  # `str` refuses very long integers
+    if getattr(value, "ndim", None) == 0 and hasattr(value, "item") and not isinstance(value, np.datetime64):
+        return text_of(value.item())
+    if not pd.api.types.is_hashable(value) or pd.isna(value) is True:
+        return ""
+    if isinstance(value, float):
+        # Past 2⁵³ a float has lost digits, which its exponent then shows.
+        return f"{value:.17e}" if abs(value) >= 2**53 else repr(value).removesuffix(".0")
+    if isinstance(value, bytes):
+        return f"0x{value.hex()}"
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return f"{value:f}" if isinstance(value, decimal.Decimal) else str(value)
+
+
+def distinct_texts(column: Column) -> tuple[np.ndarray, pa.Array]:
+    """The texts that the column holds, trimmed and so perhaps with repeats, and the index of each row's."""
+    cells = _decoded(column)
+    if pa.types.is_floating(cells.type):
+        exact_below = 2.0 ** (np.finfo(cells.type.to_pandas_dtype()).nmant + 1)
+        cells = cells.cast(pa.float64())
+        column.refuse(np.abs(cells.to_numpy()) >= exact_below, "is a float that has lost digits. Store ids as text.")
+    encoded = cells.dictionary_encode(null_encoding="encode").combine_chunks()
+    texts = encoded.dictionary
+    if not (_is_text(texts) or pa.types.is_integer(texts.type)):
+        texts = pa.array([text_of(value) for value in texts.to_pylist()], pa.large_string())
+    return encoded.indices.to_numpy(), pc.utf8_trim(texts.cast(pa.large_string()).fill_null(""), WHITESPACE)
+
+
+def read_units(column: Column) -> tuple[np.ndarray, pa.Array]:
+    """The index of each row's unit, and the units' ids. `7`, `7.0` and `007` are one unit."""
+    rows, texts = distinct_texts(column)
+    column.refuse(
+        _matches(texts, f"(?i)^(?:{NOT_AN_ID.pattern})$")[rows],
+        "is missing, or was rounded to a form like 1.2E+17. Every row needs the full id of its unit.",
+    )
+    unusual = _matches(texts, MAY_HAVE_A_PLAINER_SPELLING)
+    plain = pa.array([plain_id(text) for text in texts.filter(unusual).to_pylist()], texts.type)
+    ids = pc.replace_with_mask(texts, pa.array(unusual), plain).dictionary_encode()
+    return ids.indices.to_numpy()[rows], ids.dictionary
+
+
+def read_numbers(column: Column, decimal_mark: str | None = None) -> np.ndarray:
+    """Finite floats. `decimal_mark` settles text such as 1,234."""
+    cells = _decoded(column)
+    if _is_text(cells):
+        values = _parse(column, decimal_mark)
+    else:
+        kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
+        if len(cells) and not any(is_kind(cells.type) for is_kind in kinds):
+            raise PrivacyError(f"`{column.name}` holds {cells.type}, and must hold numbers.")
+        values = cells.cast(pa.float64(), safe=False).to_numpy()
+    column.refuse(np.isnan(values), "is missing, or is not a number. Give a number, or remove the row.")
+    column.refuse(np.isinf(values), "is infinite, or overflows a float. Give a smaller number, or remove the row.")
+    return values
+
+
+def _parse(column: Column, decimal_mark: str | None) -> np.ndarray:
+    rows, texts = distinct_texts(column)
+    texts = pc.utf8_lower(texts)
+    plain = _matches(texts, PLAIN_NUMBER) & ~_matches(texts, POINT_MAY_GROUP)
+    with_point = np.array(pc.if_else(plain, texts, "nan").cast(pa.float64()))
+    with_comma = with_point.copy()
+    if not plain.all():
+        with_point[~plain], with_comma[~plain] = zip(
+            *map(number_readings, texts.filter(~plain).to_pylist()), strict=True
+        )
+    point, comma = ~np.isnan(with_point), ~np.isnan(with_comma)
+    if decimal_mark is None:
+        # Other rows can cast doubt on 1.234, and so cause a refusal. They never change a reading.
+        doubtful = point & comma & (with_point != with_comma) & (_matches(texts, ",") | (comma & ~point).any())
+        column.refuse(doubtful[rows], "has a mark that may be for decimals or for thousands. Set `decimal` to . or ,")
+    return np.where(comma & (~point | (decimal_mark == ",")), with_comma, with_point)[rows]
+
+
+def _decoded(column: Column) -> pa.ChunkedArray:
+    cells = column.cells
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.cast(cells.type.value_type)
+    if pa.types.is_nested(cells.type):
+        raise PrivacyError(f"`{column.name}` holds {cells.type}, and must hold one number or text in each row.")
+    is_textual = pa.types.is_null(cells.type) or pa.types.is_string_view(cells.type)
+    return cells.cast(pa.large_string()) if is_textual else cells
+
+
+def _is_text(cells: pa.Array | pa.ChunkedArray) -> bool:
+    return pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
+
+
+def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)

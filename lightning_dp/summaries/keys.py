@@ -1,0 +1,71 @@
+"""The keys that a report declares, and which of them a row belongs to."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from lightning_dp.errors import PrivacyError
+from lightning_dp.summaries.cells import Column, distinct_texts, text_of
+from lightning_dp.summaries.sources import is_table, read_source
+from lightning_dp.tables.spellings import plain_id
+
+MAX_KEYS = 1_000_000
+UNDECLARED, _AMBIGUOUS, _DAMAGED = -1, -2, -3
+_HEXADECIMAL = re.compile(r"0x[0-9a-f]{1,32}", re.IGNORECASE)
+_MISSING_OR_ROUNDED = re.compile(r"|\d[.,]\d+e\+\d\d", re.IGNORECASE)
+_GIVE_IN_FULL = "is missing, or was rounded to a form like 1.2E+17. Give the key in full."
+
+
+class Keys:
+    """Public keys, as text. A key matches as it is written or, failing that, as a whole number: 7.0, 007 or 0x7."""
+
+    def __init__(self, column: Column) -> None:
+        if not 0 < len(column.cells) <= MAX_KEYS:
+            raise PrivacyError(f"{column.source} must declare between 1 and {MAX_KEYS:,} keys.")
+        rows, texts = distinct_texts(column)
+        self.names: list[str] = texts.take(rows).to_pylist()
+        column.refuse([bool(_MISSING_OR_ROUNDED.fullmatch(name)) for name in self.names], _GIVE_IN_FULL)
+        self._as_written: dict[str, int] = {}
+        self._as_numbers: dict[str, int] = {}
+        for index, name in enumerate(self.names):
+            if (first := self._as_written.setdefault(name, index)) != index:
+                column.refuse(np.arange(index + 1) == index, f"repeats {column.place(first)}. Declare each key once.")
+            plain = _plain_key(name)
+            self._as_numbers[plain] = _AMBIGUOUS if plain in self._as_numbers else index
+
+    @classmethod
+    def read(cls, source: Any, key_column: str = "key", unit_column: str = "unit") -> "Keys":
+        if not is_table(source):
+            return cls(Column.of("keys", "keys", source))
+        columns = read_source(source, "keys", [key_column], [unit_column])
+        if unit_column in columns:
+            raise PrivacyError(
+                f"{columns[key_column].source} has a `{unit_column}` column, so it is the data and not a list of keys. "
+                "Keys are published without noise: write down those that you ask about, without looking at the data."
+            )
+        return cls(columns[key_column])
+
+    def index(self, key: Any) -> int:
+        if (index := self._find(text_of(key))) < 0:
+            raise PrivacyError(f"{key!r} is not one of the declared keys.")
+        return index
+
+    def locate(self, column: Column) -> np.ndarray:
+        """The index of each row's key, or `UNDECLARED`."""
+        rows, texts = distinct_texts(column)
+        found = np.fromiter(map(self._find, texts.to_pylist()), np.int32, len(texts))[rows]
+        column.refuse(found == _DAMAGED, _GIVE_IN_FULL)
+        column.refuse(found == _AMBIGUOUS, "is a number that several declared keys spell. Write it as one of them.")
+        return found
+
+    def _find(self, text: str) -> int:
+        if text in self._as_written:
+            return self._as_written[text]
+        return _DAMAGED if _MISSING_OR_ROUNDED.fullmatch(text) else self._as_numbers.get(_plain_key(text), UNDECLARED)
+
+
+def _plain_key(text: str) -> str:
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    return str(int(text, 16)) if _HEXADECIMAL.fullmatch(text) else plain_id(text)

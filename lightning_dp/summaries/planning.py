@@ -1,0 +1,147 @@
+"""What a summary report's noise will do to totals that you expect. No data is read, and no ε is spent."""
+
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from lightning_dp.errors import PrivacyError, require_number
+from lightning_dp.summaries.bounding import DEFAULT_BUDGET, checked_budget
+from lightning_dp.summaries.cells import Column, read_numbers
+from lightning_dp.summaries.keys import Keys
+from lightning_dp.summaries.layout import figure, percent, table
+from lightning_dp.summaries.noise import DISTRIBUTIONS, SMALLEST_EPSILON, Noise, checked_delta, epsilon_of
+from lightning_dp.summaries.reports import checked_scale
+from lightning_dp.summaries.results import FORMAT_VERSION
+from lightning_dp.summaries.sources import is_table, read_source
+from lightning_dp.tables.spreadsheet import as_csv
+
+SIMULATIONS = 10_000
+
+
+class Forecast(NamedTuple):
+    """For one expected total. The errors are relative to it: their mean and 95th percentile in simulated reports."""
+
+    bucket: str
+    expected: float
+    relative_noise: float
+    mean_error: float
+    error_95: float
+    epsilon_needed: float
+
+
+@dataclass(frozen=True)
+class SummaryPlan:
+    """`smallest_total` meets the target at `epsilon`. `epsilon_needed` makes every expected total meet it.
+
+    `noise_std` and the simulated errors, `mean_error` and `error_95`, are in the measure's own units.
+    """
+
+    epsilon: float
+    delta: float
+    mechanism: str
+    budget: int
+    scale: float
+    relative_noise: float
+    noise_std: float
+    mean_error: float
+    error_95: float
+    smallest_total: float
+    epsilon_needed: float | None
+    buckets: list[Forecast]
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {"version": FORMAT_VERSION, **settings, "buckets": [bucket._asdict() for bucket in self.buckets]}
+
+    def to_csv(self) -> str:
+        return as_csv(pd.DataFrame(self.buckets, columns=list(Forecast._fields)))
+
+    def save_chart(self, path: str | os.PathLike[str]) -> None:
+        """The file's suffix chooses the format, such as .png or .svg. Needs matplotlib."""
+        from lightning_dp.summaries.plan_chart import draw
+
+        draw(self, path)
+
+    def describe(self) -> str:
+        target, smallest = percent(self.relative_noise), figure(self.smallest_total, self.noise_std)
+        lines = [
+            f"At ε = {self.epsilon:.4g}, with a budget of {self.budget:,} and a scale of {self.scale:g}, discrete "
+            f"{self.mechanism.title()} noise has standard deviation {figure(self.noise_std, self.noise_std)}.",
+            f"That is at most {target} of any total of {smallest} or more.",
+        ]
+        if self.buckets:
+            lines.append(f"Keeping it within {target} of every expected total needs ε = {self.epsilon_needed:,.4g}.")
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        header = ("bucket", "expected", "relative noise", "mean error", "95% of errors below", "ε needed")
+        rows = [
+            (key, f"{expected:,.12g}", *map(percent, errors), f"{epsilon:,.4g}")
+            for key, expected, *errors, epsilon in self.buckets
+        ]
+        return f"{self.describe()}\n\n{table(header, rows, 1)}" if rows else self.describe()
+
+
+def plan_summary(
+    expected: Any = None,
+    epsilon: float | None = None,
+    *,
+    relative_noise: float = 0.05,
+    budget: int = DEFAULT_BUDGET,
+    scale: float = 1.0,
+    mechanism: str = "laplace",
+    delta: float | None = None,
+) -> SummaryPlan:
+    """Plan one measure of a summary report.
+
+    Args:
+        expected: Totals that you expect, before scaling: a number, a list, a dict by key, or a table with the columns
+            `key` and `expected`. They are printed as they are, so they must not be computed from the private data.
+        epsilon: By default, the ε that the expected totals need.
+        relative_noise: The target for the noise's standard deviation over a total.
+    """
+    if expected is None and epsilon is None:
+        raise PrivacyError("A plan needs `epsilon`, or the `expected` totals, or both.")
+    target = require_number("relative_noise", relative_noise, at_least=1e-9, below=1)
+    budget, scale = checked_budget(budget), checked_scale("scale", scale)
+    delta = checked_delta(mechanism, delta)
+
+    @functools.cache
+    def epsilon_for(total: float) -> float:
+        distribution = DISTRIBUTIONS[mechanism].with_std(total * scale * target)
+        return max(SMALLEST_EPSILON, epsilon_of(mechanism, distribution.scale, budget, delta))
+
+    totals = {} if expected is None else _read_expected(expected)
+    needed = epsilon_for(min(totals.values())) if totals else None
+    noise = Noise.checked(mechanism, needed if epsilon is None else epsilon, delta, budget)  # type: ignore[arg-type]
+    errors = np.abs(noise.sample(SIMULATIONS)) / scale  # the noise does not depend on the total, so one sample serves
+    std, mean, high = noise.distribution.std / scale, float(errors.mean()), float(np.quantile(errors, 0.95))
+    buckets = [
+        Forecast(key, total, std / total, mean / total, high / total, epsilon_for(total))
+        for key, total in totals.items()
+    ]
+    return SummaryPlan(
+        noise.epsilon, delta, mechanism, budget, scale, target, std, mean, high, std / target, needed, buckets
+    )
+
+
+def _read_expected(expected: Any) -> dict[str, float]:
+    if is_table(expected):
+        columns = read_source(expected, "expected", ["key", "expected"])
+        keys, column = columns["key"], columns["expected"]
+    else:
+        by_key = dict(expected.items()) if isinstance(expected, Mapping | pd.Series) else None
+        values = [expected] if isinstance(expected, Real) else expected if by_key is None else by_key.values()
+        column = Column.of("", "expected", values)
+        keys = Column.of("`expected`", "key", list(by_key or range(1, len(column.cells) + 1)))
+    totals = read_numbers(column)
+    column.refuse(
+        (totals < 1e-30) | (totals > 1e30), "must be above 0 (1e-30 to 1e30), for noise to be relative to it."
+    )
+    return dict(zip(Keys(keys).names, totals.tolist(), strict=True))

@@ -1,0 +1,100 @@
+"""Noised totals by key, modelled on the summary reports of the Privacy Sandbox's Aggregation Service."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lightning_dp.errors import PrivacyError, require_choice, require_number
+from lightning_dp.summaries.bounding import DEFAULT_BUDGET, bounded_totals, checked_budget
+from lightning_dp.summaries.cells import Column, read_numbers, read_units
+from lightning_dp.summaries.keys import UNDECLARED, Keys
+from lightning_dp.summaries.noise import LedgerLike, Noise
+from lightning_dp.summaries.results import SummaryReport
+from lightning_dp.summaries.sources import read_source
+from lightning_dp.tables.records import column_key
+
+COUNT = "count"  # the measure that is 1 in every row, unless the table has a column of that name
+
+
+def summary_report(
+    data: Any,
+    keys: Any,
+    epsilon: float,
+    *,
+    budget: int = DEFAULT_BUDGET,
+    scale: float | None = None,
+    measures: Mapping[str, float] | None = None,
+    mechanism: str = "laplace",
+    delta: float | None = None,
+    confidence: float = 0.95,
+    unit_column: str = "unit",
+    key_column: str = "key",
+    decimal: str | None = None,
+    ledger: LedgerLike = None,
+) -> SummaryReport:
+    """Release a noised total for every declared key. The report is (ε, δ)-DP for adding or removing one unit's rows.
+
+    Args:
+        data: Rows of unit, key and value: a DataFrame, an Arrow table, or the path of a CSV or Parquet file.
+        keys: A list of keys, or a table with a `key` column. They are published, so they must not come from `data`.
+        budget: The most that one unit adds, after scaling, over all keys and measures. More is scaled down to it.
+        scale: Multiplies `value` before the noise, and divides it after. Short for `measures={"value": scale}`.
+        measures: The columns to total, each with its scale. `"count"` counts rows.
+        mechanism: `"laplace"`, or `"gaussian"`, which takes `delta`.
+        decimal: `"."` or `","`, where a number in text, such as 1,234, could be read in two ways.
+        ledger: The dataset's ledger, which is charged before any noise is drawn.
+    """
+    noise = Noise.checked(mechanism, epsilon, delta, checked_budget(budget))
+    scales = _checked_measures(scale, measures)
+    confidence = require_number("confidence", confidence, above=0, below=1)
+    require_choice("decimal", decimal, (None, ".", ","))
+    if decimal == "," and not isinstance(data, str | os.PathLike):  # a mixed column's floats are read as their text
+        raise PrivacyError('`decimal=","` is for files. In a DataFrame, convert the column to numbers.')
+    dataset_ledger = noise.open_ledger(ledger)
+    declared = keys if isinstance(keys, Keys) else Keys.read(keys, key_column, unit_column)
+
+    names = [unit_column, key_column, *scales]
+    if len(set(map(column_key, names))) < len(names):
+        raise PrivacyError(f"The unit, the key and each measure need a column of their own, but are {names}.")
+    columns = read_source(data, "data", [name for name in names if name != COUNT], [COUNT] if COUNT in names else [])
+    units, ids = read_units(columns[unit_column])
+    places = declared.locate(columns[key_column])
+    amounts = [_amounts(columns.get(name), len(units), factor, decimal) for name, factor in scales.items()]
+
+    kept = places != UNDECLARED
+    totals = bounded_totals(
+        np.tile(units[kept], len(scales)),
+        ids,
+        np.concatenate([places[kept] * len(scales) + measure for measure in range(len(scales))]),
+        np.concatenate([column[kept] for column in amounts]),
+        len(declared.names) * len(scales),
+        noise.sensitivity,
+    )
+    description = f"{', '.join(scales)} by {len(declared.names):,} declared keys, {mechanism.title()} noise"
+    noised = noise.release(totals, dataset_ledger, "summary", description)
+    return SummaryReport(declared, scales, noised, noise, confidence)
+
+
+def checked_scale(name: str, scale: float) -> float:
+    return require_number(name, scale, at_least=1e-100, at_most=1e100)  # so that scaling back cannot overflow
+
+
+def _checked_measures(scale: float | None, measures: Mapping[str, float] | None) -> dict[str, float]:
+    if measures is None:
+        return {"value": 1.0 if scale is None else checked_scale("scale", scale)}
+    if scale is not None:
+        raise PrivacyError("Give `scale` or `measures`, not both. Each measure has its own scale.")
+    if not isinstance(measures, Mapping) or not measures or not all(isinstance(name, str) for name in measures):
+        raise PrivacyError('`measures` must give each column its scale, such as {"count": 8192, "value": 40}.')
+    return {name: checked_scale(f"the scale of {name}", factor) for name, factor in measures.items()}
+
+
+def _amounts(column: Column | None, rows: int, scale: float, decimal: str | None) -> np.ndarray:
+    if column is None:
+        return np.full(rows, scale)
+    values = read_numbers(column, decimal)
+    column.refuse(values < 0, "is negative. Report gains and losses as two measures, and subtract the results.")
+    with np.errstate(over="ignore"):  # a product too large for a float is held to the budget like any other
+        return values * scale

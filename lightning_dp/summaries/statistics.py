@@ -1,0 +1,170 @@
+"""One noised count, sum or average. Each is (ε, δ)-DP for adding or removing one unit, and keeps their number private.
+
+Without `units`, each row is a unit. Values are rounded to a fine grid and get OpenDP's discrete noise, so that no
+floating-point artefact of a sum or of a sampler can show through.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_dp.errors import PrivacyError, require_number
+from lightning_dp.summaries.bounding import checked_budget
+from lightning_dp.summaries.cells import Column, read_numbers, read_units
+from lightning_dp.summaries.distributions import margin
+from lightning_dp.summaries.layout import figure
+from lightning_dp.summaries.noise import LedgerLike, Noise
+
+_GRID_BITS = 30
+_LARGEST_BOUND = 1e100
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A noised value. The interval from `low` to `high` holds the bounded true one with probability `confidence`."""
+
+    value: float
+    low: float
+    high: float
+    noise_std: float
+    confidence: float
+    epsilon: float
+    delta: float
+
+    def to_dict(self) -> dict[str, float]:
+        return asdict(self)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __str__(self) -> str:
+        value, low, high = (figure(number, self.noise_std) for number in (self.value, self.low, self.high))
+        return f"{value} ({100 * self.confidence:g}%: {low} to {high}) at ε = {self.epsilon:g}, δ = {self.delta:g}"
+
+
+def private_count(
+    rows: Any,
+    epsilon: float,
+    *,
+    units: Any = None,
+    max_rows_per_unit: int = 1,
+    mechanism: str = "laplace",
+    delta: float | None = None,
+    confidence: float = 0.95,
+    ledger: LedgerLike = None,
+) -> Estimate:
+    """The number of `rows`, with at most `max_rows_per_unit` from each unit. In a mask, False is not counted."""
+    limit = checked_budget(max_rows_per_unit, "max_rows_per_unit")
+    if units is None and limit != 1:
+        raise PrivacyError("`max_rows_per_unit` needs `units`, the id of each row's unit.")
+    noise = Noise.checked(mechanism, epsilon, delta, limit)
+    counted = _counted(rows)
+    total = np.minimum(np.bincount(_owners(units, len(counted))[counted]), limit).sum()
+    (count,), reach = _release(noise, [total], confidence, ledger, "count")
+    return Estimate(count, count - reach, count + reach, noise.distribution.std, confidence, noise.epsilon, noise.delta)
+
+
+def private_sum(
+    values: Any,
+    bounds: tuple[float, float],
+    epsilon: float,
+    *,
+    units: Any = None,
+    mechanism: str = "laplace",
+    delta: float | None = None,
+    confidence: float = 0.95,
+    ledger: LedgerLike = None,
+) -> Estimate:
+    """The sum over units of each one's total, clipped to `bounds`."""
+    low, high = _checked_bounds(bounds)
+    largest = max(-low, high)
+    step = math.ldexp(1, math.frexp(largest)[1] - _GRID_BITS)  # a power of two, so that dividing by it is exact
+    noise = Noise.checked(mechanism, epsilon, delta, math.ceil(largest / step))
+    totals, _ = _unit_totals(values, units)
+    steps = np.rint(np.clip(totals, low, high) / step).astype(np.int64)
+    (total,), reach = _release(noise, [steps.sum()], confidence, ledger, f"sum within [{low:g}, {high:g}]")
+    figures = (total, total - reach, total + reach, noise.distribution.std)
+    value, lowest, highest, std = (number * step for number in figures)
+    return Estimate(value, lowest, highest, std, confidence, noise.epsilon, noise.delta)
+
+
+def private_average(
+    values: Any,
+    bounds: tuple[float, float],
+    epsilon: float,
+    *,
+    units: Any = None,
+    mechanism: str = "laplace",
+    delta: float | None = None,
+    confidence: float = 0.95,
+    ledger: LedgerLike = None,
+) -> Estimate:
+    """The average over units of each one's mean, clipped to `bounds`. `noise_std` is estimated from the release.
+
+    A unit's distances to the two bounds add up to their width, so both sums are released for the price of one. Their
+    ratio has half the variance of a noised sum over a noised count that share ε equally.
+    """
+    low, high = _checked_bounds(bounds)
+    noise = Noise.checked(mechanism, epsilon, delta, 2**_GRID_BITS)
+    totals, counts = _unit_totals(values, units)
+    fractions = (np.clip(totals / counts, low, high) - low) / (high - low)
+    steps = np.rint(fractions * noise.sensitivity).astype(np.int64)
+    distances = [steps.sum(), (noise.sensitivity - steps).sum()]
+    (above_low, below_high), reach = _release(noise, distances, confidence, ledger, f"average in [{low:g}, {high:g}]")
+
+    # At the true fraction f, above_low − f·size is (1 − f)·X − f·Y for two draws, which is no wider than one draw.
+    if (size := above_low + below_high) > 0:
+        fraction, lowest, highest = (min(1, max(0, (above_low + shift) / size)) for shift in (0, -reach, reach))
+        std = min(0.5, noise.distribution.std * math.hypot(fraction, 1 - fraction) / size)
+    else:
+        fraction, lowest, highest, std = 0.5, 0, 1, 0.5
+    value, lowest, highest = (min(high, low + part * (high - low)) for part in (fraction, lowest, highest))
+    return Estimate(value, lowest, highest, std * (high - low), confidence, noise.epsilon, noise.delta)
+
+
+def _release(
+    noise: Noise, totals: Sequence[int], confidence: float, ledger: LedgerLike, what: str
+) -> tuple[list[int], int]:
+    """The noised totals, and how far their intervals reach."""
+    reach = margin(noise.distribution.tail, require_number("confidence", confidence, above=0, below=1))
+    description = f"{what}, {noise.mechanism.title()} noise"
+    return noise.release(np.array(totals, np.int64), noise.open_ledger(ledger), "statistic", description), reach
+
+
+def _checked_bounds(bounds: tuple[float, float]) -> tuple[float, float]:
+    if np.shape(bounds) != (2,):
+        raise PrivacyError(f"`bounds` must be (low, high), chosen without looking at the data, but is {bounds!r}.")
+    low = require_number("bounds[0]", bounds[0], at_least=-_LARGEST_BOUND)
+    return low, require_number("bounds[1]", bounds[1], above=low + 1 / _LARGEST_BOUND, at_most=_LARGEST_BOUND)
+
+
+def _counted(rows: Any) -> np.ndarray:
+    """Row by row, so that one odd entry cannot turn a mask into a list of things to count."""
+    if isinstance(rows, str) or not hasattr(rows, "__len__"):
+        raise PrivacyError(f"`rows` must be the rows or a mask of them, but is a {type(rows).__name__}.")
+    if hasattr(rows, "__array__") and len(getattr(rows, "shape", ())) < 2:
+        rows = np.asarray(rows)
+        if rows.dtype != object:
+            return rows if rows.dtype == bool else np.ones(len(rows), bool)
+    elif not isinstance(rows, list | tuple):
+        return np.ones(len(rows), bool)
+    return np.fromiter((row is not False and row is not np.False_ for row in rows), bool)
+
+
+def _owners(units: Any, rows: int) -> np.ndarray:
+    if units is None:
+        return np.arange(rows)
+    owners, _ = read_units(Column.of("", "units", units))
+    if len(owners) != rows:
+        raise PrivacyError("`units` must hold one id for each row, but its length differs.")
+    return owners
+
+
+def _unit_totals(values: Any, units: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Each unit's sum and number of rows. A sum that overflows is infinite, never NaN, and gets clipped."""
+    numbers = read_numbers(Column.of("", "values", values), ".")
+    owners = _owners(units, len(numbers))
+    return np.bincount(owners, numbers), np.bincount(owners)
