@@ -1,14 +1,7 @@
 """Differentially private training for PyTorch Lightning."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from lightning_dp.accounting import PrivacyReport
-    from lightning_dp.callbacks import AdaptiveClipping, NoiseDecay, PerSampleGradients, PrivacyBudget
-    from lightning_dp.errors import PrivacyError
-    from lightning_dp.gradients import fix_model, register_rule
-    from lightning_dp.strategy import DistributedDPStrategy, DPStrategy, PrivacyUnits, is_private, private_mean
+from typing import Any
 
 # Each name is imported on first use, so that it loads torch only if it needs it.
 _HOMES = {
@@ -22,6 +15,7 @@ _HOMES = {
     "GradientDiagnostics": "callbacks.gradient_diagnostics",
     "InitialClipNorm": "callbacks",
     "LayerNoise": "callbacks",
+    "LearningRate": "tuning.learning_rate",
     "NoiseDecay": "callbacks",
     "PerSampleGradients": "callbacks",
     "Phase": "accounting",
@@ -30,6 +24,7 @@ _HOMES = {
     "PrivacyReport": "accounting",
     "PrivacyUnits": "strategy",
     "PrivateMetric": "summaries.private_metric",
+    "Tuning": "tuning.sweep",
     "audit": "tuning.auditing",
     "fix_model": "gradients",
     "is_private": "strategy",

@@ -92,6 +92,13 @@ def refuse_model_settings(trainer: Trainer) -> None:
     for kind, message in _OPTIMIZERS.items():
         _refuse_if(any(isinstance(optimizer, kind) for optimizer in trainer.optimizers), message)
     _refuse_if(
+        trainer.gradient_clip_val
+        and trainer.gradient_clip_algorithm == "value"
+        and any(hasattr(optimizer, "observe_noise") for optimizer in trainer.optimizers),
+        "Clipping by value changes the noise in a way that `DPAdam` cannot follow. "
+        'Use `gradient_clip_algorithm="norm"`.',
+    )
+    _refuse_if(
         _has(trainer, callbacks.StochasticWeightAveraging) and batch_norms(module),
         "`StochasticWeightAveraging` ends by recomputing BatchNorm statistics from raw training data. Use the "
         "`WeightAveraging` callback, or `lightning_dp.fix_model(model, batch_norm='group_norm')`.",

@@ -13,8 +13,11 @@ from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorData
 
 from lightning_dp import (
     AdaptiveClipping,
+    DatasetLedger,
     DistributedDPStrategy,
     DPStrategy,
+    InitialClipNorm,
+    LayerNoise,
     NoiseDecay,
     PrivacyBudget,
     PrivacyError,
@@ -102,6 +105,31 @@ def test_shards_are_disjoint_and_unpadded():
     assert counts.max() == 1
     assert counts[:, [0, 1, 13, 14]].sum() == 0
     assert counts[:, 2:13].mean(0).tolist() == pytest.approx([rate] * 11, abs=6 * (rate * (1 - rate) / 300) ** 0.5)
+
+
+def layers_in_bands(processes):
+    budget = PrivacyBudget(3.0, ledger="dataset.json")
+    options = {"max_epochs": 2, "callbacks": [budget, LayerNoise(["net.weight", "net.bias"], shares="size")]}
+    return Task(nn.Linear(3, 40_000), no_gradient), DataLoader(table(24, 3), 6 // processes), {"bands": 3}, options
+
+
+def test_correlated_noise_by_layer_is_that_of_one_process_and_is_charged_once():
+    ledger = DatasetLedger.create("dataset.json", 6.0)
+    alone, together = train(layers_in_bands, 1), on_processes(layers_in_bands, 2)
+    for part in (slice(120_000), slice(120_000, None)):
+        expected, measured = (run["steps"][:, part].cov() for run in (alone, together))
+        assert (measured - expected).abs().max() < 0.06 * expected.max()
+    assert [entry.epsilon for entry in ledger.entries] == [alone["report"]["epsilon"]] * 2
+
+
+def uneven_norms(processes):
+    rows = TensorDataset(torch.tensor([[1.5], [6.0], [6.0], [24.0]]).repeat(250, 1))
+    module = Task(nn.Linear(1, 1, bias=False), lambda net, batch: net(batch[0]).sum())
+    return module, DataLoader(rows, 100), {}, {"max_steps": 1, "callbacks": [PrivacyBudget(3.0), InitialClipNorm()]}
+
+
+def test_the_first_clip_norm_is_the_median_over_all_shards():
+    assert on_processes(uneven_norms, 2)["logs"]["privacy/max_grad_norm"] == pytest.approx(6.0, rel=0.05)
 
 
 class Centred(Task):
