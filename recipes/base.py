@@ -1,16 +1,45 @@
 """What the recipes' models have in common."""
 
-from typing import Any
+from typing import Any, Literal
 
 import lightning as L
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
+
+from lightning_dp import is_private
+
+from .errors import require
+from .private_metrics import private_metric
+
+#: The data on which a recipe logs noised metrics, if any.
+PrivateMetrics = Literal["training", "validation"] | None
 
 
 class RecipeModule(L.LightningModule):
     """Tests as it validates, and logs `metrics.finish(prefix)` at the end of both."""
 
     metrics: Any
+    classes = 2
+    #: What `model.private_metrics` logs beside the loss.
+    private_figure: Literal["accuracy", "auroc"] = "accuracy"
+
+    def scores(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logits, one for each label if there are two classes, and the labels. A negative label is padding."""
+        raise NotImplementedError
+
+    @property
+    def validates_privately(self) -> bool:
+        """If so, the data module's validation loader must have the units of its train loader."""
+        return self.hparams.get("private_metrics") == "validation" and is_private(self.trainer)
+
+    def configure_callbacks(self) -> list[L.Callback]:
+        on = self.hparams.get("private_metrics")
+        require(on in (None, "training", "validation"), "model.private_metrics", on, "training or validation")
+        if on is None or not is_private(self.trainer):
+            return []
+        if self.validates_privately:
+            self.trainer.limit_val_batches = 0  # exact figures beside the noised ones would give the data away
+        return [private_metric(on, self.private_figure, self.classes, self.trainer.max_epochs)]
 
     def test_step(self, batch: Any) -> None:
         self.validation_step(batch)

@@ -1,0 +1,171 @@
+"""The counts behind the metrics, and why one unit moves them by at most 1 in L2 norm.
+
+In each table a prediction adds a vector of norm at most 1, whatever its values. A row adds the mean of its predictions'
+vectors, and a unit the mean of its rows', so those have norm at most 1 too. With k tables, each is scaled by 1/√k.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+#: For each of [row, prediction], the cells that it adds to, and how much: both broadcast to [row, prediction, cell].
+Entries = tuple[Tensor, Tensor | float]
+
+
+@dataclass
+class Outcomes:
+    """What the model made of some rows. Whatever belongs to a row was computed from that row alone."""
+
+    #: [row]: how many rows its unit has.
+    unit_sizes: Tensor
+    #: [row, prediction, class], finite: logits, or probabilities.
+    scores: Tensor | None = None
+    #: [row, prediction], with any whole numbers.
+    labels: Tensor | None = None
+    #: [row], with any values.
+    losses: Tensor | None = None
+
+    @cached_property
+    def probabilities(self) -> Tensor:
+        """Each prediction is judged by itself. torchmetrics judges a batch, which lets one example change the rest."""
+        assert self.scores is not None
+        adds_up = (self.scores.sum(-1, keepdim=True) - 1).abs() < 0.01
+        return self.scores.where(adds_up & (self.scores >= 0).all(-1, keepdim=True), self.scores.softmax(-1))
+
+
+@dataclass(frozen=True)
+class LossTable:
+    """Where a loss lies between the bounds, as weights on the two of them. NaN counts as the upper one."""
+
+    lowest: float
+    highest: float
+    shape = (2,)
+
+    def count(self, outcomes: Outcomes) -> Tensor:
+        if outcomes.losses is None:
+            return torch.zeros(2, dtype=torch.float64)
+        place = (outcomes.losses.cpu().double() - self.lowest) / (self.highest - self.lowest)
+        place = place.nan_to_num(1.0).clamp(0, 1)
+        return torch.stack([1 - place, place]) @ outcomes.unit_sizes.double().reciprocal()
+
+
+@dataclass(frozen=True)
+class LabelTable:
+    """Counts predictions by their label. One whose label is not a class is left out."""
+
+    classes: int
+    ignore_index: int | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def entries(self, outcomes: Outcomes, scores: Tensor, labels: Tensor) -> Entries:
+        raise NotImplementedError
+
+    def count(self, outcomes: Outcomes) -> Tensor:
+        counts = torch.zeros(math.prod(self.shape), dtype=torch.float64)
+        if outcomes.scores is None or outcomes.labels is None:
+            return counts
+        labels = outcomes.labels.clamp(0, self.classes - 1)
+        is_valid = labels == outcomes.labels
+        if self.ignore_index is not None:
+            is_valid &= labels != self.ignore_index
+        cells, amounts = self.entries(outcomes, outcomes.scores, labels[..., None])
+        is_valid = is_valid.cpu().double()
+        weights = is_valid / (is_valid.sum(1).clamp(min=1) * outcomes.unit_sizes)[:, None]
+        return counts.index_add_(0, cells.cpu().flatten(), (weights[..., None] * amounts).expand(cells.shape).flatten())
+
+
+@dataclass(frozen=True)
+class Hits(LabelTable):
+    """Wrong and right. Accuracy needs no more, and each further cell would add noise to it."""
+
+    top_k: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (2,)
+
+    def entries(self, outcomes: Outcomes, scores: Tensor, labels: Tensor) -> Entries:
+        best = scores.argmax(-1, keepdim=True) if self.top_k == 1 else scores.topk(self.top_k).indices
+        return (best == labels).any(-1, keepdim=True).long(), 1.0
+
+
+@dataclass(frozen=True)
+class Confusion(LabelTable):
+    """[label, predicted class]. A binary one has the probability above which it predicts 1."""
+
+    threshold: float | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.classes, self.classes
+
+    def entries(self, outcomes: Outcomes, scores: Tensor, labels: Tensor) -> Entries:
+        if self.threshold is None:
+            return labels * self.classes + scores.argmax(-1, keepdim=True), 1.0
+        return labels * 2 + (outcomes.probabilities[..., 1:] > self.threshold), 1.0
+
+
+@dataclass(frozen=True)
+class ClassErrors(LabelTable):
+    """[true positives, false positives, false negatives; class]. A mistake is in two cells, with `MISTAKE` in each."""
+
+    MISTAKE = math.sqrt(0.5)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return 3, self.classes
+
+    def entries(self, outcomes: Outcomes, scores: Tensor, labels: Tensor) -> Entries:
+        predicted = scores.argmax(-1, keepdim=True)
+        is_right = predicted == labels
+        mistake = torch.cat([self.classes + predicted, 2 * self.classes + labels], -1)
+        return labels.where(is_right, mistake), torch.tensor(0.5).double().where(is_right.cpu(), self.MISTAKE)
+
+
+@dataclass(frozen=True)
+class ScoreHistograms(LabelTable):
+    """[class, whether it is the label, bin of its probability], for all classes or, if binary, for class 1."""
+
+    edges: tuple[float, ...]
+    is_binary: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return 1 if self.is_binary else self.classes, 2, len(self.edges) + 1
+
+    def entries(self, outcomes: Outcomes, scores: Tensor, labels: Tensor) -> Entries:
+        curves, _, bins = self.shape
+        probabilities = outcomes.probabilities[..., -curves:].contiguous()
+        chosen = torch.bucketize(probabilities, probabilities.new_tensor(self.edges), right=True)
+        curve = torch.arange(curves, device=labels.device)
+        return (2 * curve + (labels == curve + self.is_binary)) * bins + chosen, 1 / math.sqrt(curves)
+
+
+Table = LossTable | LabelTable
+
+
+class Counts:
+    """Several tables end to end, as one sum to release. Equal tables are held once. It is raw until it is released."""
+
+    def __init__(self, tables: Iterable[Table]) -> None:
+        self._tables = list(dict.fromkeys(tables))
+        self._sizes = [math.prod(table.shape) for table in self._tables]
+        self._scale = 1 / math.sqrt(len(self._tables))
+        self.sum = torch.zeros(sum(self._sizes), dtype=torch.float64)
+
+    def add(self, outcomes: Outcomes) -> None:
+        for table, part in zip(self._tables, self.sum.split(self._sizes), strict=True):
+            part.add_(table.count(outcomes), alpha=self._scale)
+
+    def unpack(self, released: Tensor, noise_std: float) -> tuple[dict[Table, Tensor], float]:
+        """Each table's counts, and the standard deviation of the noise in each cell, both in units."""
+        parts = (released.cpu().double() / self._scale).split(self._sizes)
+        tables = {table: part.view(table.shape) for table, part in zip(self._tables, parts, strict=True)}
+        return tables, noise_std / self._scale

@@ -1,0 +1,187 @@
+"""The callback that measures a model on protected data, within the run's ε."""
+
+import contextlib
+import itertools
+from typing import Any, Literal, cast
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.utils.data import DataLoader
+from torchmetrics import Metric, MetricCollection
+
+from lightning_dp.accounting import Request
+from lightning_dp.callbacks.base import RepeatedRelease
+from lightning_dp.errors import PrivacyError, require_choice, suggests_arguments
+from lightning_dp.gradients.seeding import seeded
+from lightning_dp.strategy import lightning_internals
+from lightning_dp.strategy.loader import PoissonLoader
+from lightning_dp.summaries.metric_formulas import Estimate, formulas_for
+from lightning_dp.summaries.metric_monitors import Monitor
+from lightning_dp.summaries.metric_pass import evaluate
+from lightning_dp.summaries.metric_predictions import BatchFunction, Reader
+from lightning_dp.summaries.metric_sources import every_row, held_out_loader
+from lightning_dp.summaries.metric_tables import Counts, LabelTable, LossTable
+
+_STATE_VERSION = 1
+_MOST_LOGGED_CELLS = 100
+_ERROR = "_error"
+_RAW_VALIDATION = (
+    "`validation_step` runs beside `PrivateMetric`. What it logs, and whatever is chosen by those logs, has no noise "
+    "and is not covered by ε. If its data is protected, pass `limit_val_batches=0` to the Trainer: `PrivateMetric` "
+    "makes a pass of its own."
+)
+
+
+class PrivateMetric(RepeatedRelease):
+    """Logs metrics with noise and a 95% error bar, as `private_val_accuracy` and `private_val_accuracy_error`.
+
+    The counts behind all its metrics are noised in one release, on a schedule that is part of the run's ε.
+
+    Args:
+        metrics: A torchmetrics object or "loss", or a list, dict or collection of them. They are never updated.
+        on: The fit's "validation" or "training" data, or a DataLoader.
+        budget_share: The share of the privacy budget that pays for all its releases together.
+        every_n_epochs: How often it measures. The noise falls with the square root of this.
+        loss_bound: A row's loss is held between 0 and this, or within this pair. Choose it without seeing the data.
+        predict: `predict(module, batch)` gives the scores and the labels. By default they are what the module's step
+            gives to its cross-entropy, or else come from `forward`.
+        logits: For a binary metric with `predict` or `forward`: whether the scores are logits, or probabilities.
+        loss: `loss(module, batch)` gives the loss. By default it is what `training_step` returns in eval mode.
+        prefix: Of the logged names. By default "private_val_", or "private_train_".
+    """
+
+    @suggests_arguments
+    def __init__(
+        self,
+        metrics: Literal["loss"]
+        | list[Literal["loss"] | Metric]
+        | dict[str, Literal["loss"] | Metric]
+        | Metric
+        | MetricCollection,
+        on: Literal["validation", "training"] | DataLoader = "validation",
+        budget_share: float = 0.1,
+        every_n_epochs: int = 1,
+        loss_bound: float | tuple[float, float] | None = None,
+        predict: BatchFunction | None = None,
+        logits: bool | None = None,
+        loss: BatchFunction | None = None,
+        prefix: str | None = None,
+    ) -> None:
+        if not isinstance(on, DataLoader):
+            require_choice("on", on, ("validation", "training"))
+        require_choice("logits", logits, (None, False, True))
+        for argument, function in (("predict", predict), ("loss", loss)):
+            if function is not None and not callable(function):
+                raise PrivacyError(f"`{argument}` must be a function of the module and a batch, but is {function!r}.")
+        self._on = on
+        if prefix is None:
+            prefix = "private_train_" if on == "training" else "private_val_"
+        self._formulas = {prefix + name: formula for name, formula in formulas_for(metrics, loss_bound).items()}
+        tables = [formula.table for formula in self._formulas.values()]
+        classes = next((table.classes for table in tables if isinstance(table, LabelTable)), None)
+        self._reader = Reader(classes, any(isinstance(table, LossTable) for table in tables), predict, logits, loss)
+        self.request = Request(", ".join(self._formulas), budget_share, every_n_epochs)
+        #: The latest release, by logged name.
+        self.latest: dict[str, Estimate] = {}
+        self._is_logged = True
+        self._held_out: PoissonLoader | None = None
+        self._monitors: list[Monitor] = []
+        self._while_fitting = contextlib.ExitStack()
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(metrics=self.request.name)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": _STATE_VERSION, "latest": {name: list(estimate) for name, estimate in self.latest.items()}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["version"] > _STATE_VERSION:
+            raise PrivacyError("The checkpoint's private metrics were written by a newer lightning_dp. Upgrade it.")
+        self.latest = {name: Estimate(*pair) for name, pair in state_dict["latest"].items()}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._on != "training":
+            self._held_out = held_out_loader(trainer, None if self._on == "validation" else self._on)
+            if trainer.enable_validation:
+                rank_zero_warn(_RAW_VALIDATION)
+        names = {cell for name, formula in self._formulas.items() for cell in _cells(name, formula.shape)}
+        self._monitors = [
+            Monitor(callback)
+            for callback in lightning_internals.callbacks(trainer)
+            if isinstance(callback, EarlyStopping | ModelCheckpoint) and callback.monitor in names
+        ]
+        for monitor in self._monitors:
+            self._while_fitting.enter_context(monitor.attached())
+        trainer.callback_metrics.update(self._values())
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Already here, since validation comes before the epoch's end, and may be when the monitors look."""
+        if (
+            batch_idx + 1 == trainer.num_training_batches
+            or trainer.should_stop
+            or trainer.global_step == trainer.max_steps
+        ):
+            self._release_if_due(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._release_if_due(trainer)
+        if not self._is_logged and not trainer.barebones:
+            # Every process has the same values. Lightning would warn about each one that is not synchronised.
+            pl_module.log_dict(self._values(), sync_dist=True, reduce_fx="max")
+        self._is_logged = True
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._let_go()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._let_go()
+
+    def _let_go(self) -> None:
+        self._while_fitting.close()
+        self._held_out, self._monitors = None, []
+
+    def _release_if_due(self, trainer: Trainer) -> None:
+        strategy: Any = trainer.strategy
+        if not strategy.is_due(self.request.name):
+            return
+        counts = Counts(formula.table for formula in self._formulas.values())
+        random = strategy.settings.random(self.request.name, trainer.global_step, trainer.global_rank)
+        if self._held_out is None:
+            rows = every_row(
+                cast("PoissonLoader", trainer.train_dataloader), random, strategy.settings.max_physical_batch_size
+            )
+        else:
+            rows = every_row(self._held_out, random, None)
+        # Under a known seed, one row's presence would shift the others' augmentation in a known way.
+        with seeded(random.seed(), strategy.root_device):
+            evaluate(trainer, rows, self._reader, self._held_out is not None, counts.add)
+        tables, noise_std = counts.unpack(*strategy.release_sum(self.request.name, counts.sum))
+        self.latest = {
+            name: formula.estimate(tables[formula.table], noise_std, seed=trainer.global_step)
+            for name, formula in self._formulas.items()
+        }
+        self._is_logged = False
+        values = self._values()
+        trainer.callback_metrics.update(values)
+        for monitor in self._monitors:
+            monitor.tell(float(values[monitor.watcher.monitor + _ERROR]))
+
+    def _values(self) -> dict[str, Tensor]:
+        return {
+            cell + suffix: numbers[index].float()
+            for name, estimate in self.latest.items()
+            for cell, index in _cells(name, estimate.value.shape).items()
+            for suffix, numbers in zip(("", _ERROR), estimate, strict=True)
+        }
+
+
+def _cells(name: str, shape: torch.Size) -> dict[str, tuple[int, ...]]:
+    """A logger takes single numbers, so a matrix is logged by cell, as `name_0_1`."""
+    indices = itertools.product(*map(range, shape)) if shape.numel() <= _MOST_LOGGED_CELLS else ()
+    return {"_".join([name, *map(str, index)]): index for index in indices}

@@ -1,0 +1,50 @@
+"""What `model.private_metrics` turns on: a noised loss and one more figure, a few times in a run."""
+
+import math
+from typing import Any, Literal
+
+import torch.nn.functional as F
+from lightning.pytorch import Callback
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, MulticlassAccuracy
+
+import lightning_dp
+
+BUDGET_SHARE = 0.1
+# The releases share one budget, so more of them would each be noisier.
+RELEASES = 5
+
+
+def private_metric(on: Literal["training", "validation"], figure: str, classes: int, epochs: int | None) -> Callback:
+    accuracy = BinaryAccuracy() if classes == 2 else MulticlassAccuracy(classes, average="micro")
+    metric: Metric = BinaryAUROC() if figure == "auroc" else accuracy
+    return lightning_dp.PrivateMetric(
+        {"loss": "loss", figure: metric},
+        on=on,
+        budget_share=BUDGET_SHARE,
+        every_n_epochs=_interval(epochs or 0),
+        loss_bound=2 + math.log(classes),
+        predict=_scores,
+        logits=True,
+        loss=_cross_entropy,
+    )
+
+
+def _interval(epochs: int) -> int:
+    """It divides the run, so that the last release measures the finished model."""
+    return max((n for n in range(1, epochs // RELEASES + 1) if epochs % n == 0), default=1)
+
+
+def _scores(module: Any, batch: Any) -> tuple[Tensor, Tensor]:
+    return module.scores(batch)
+
+
+def _cross_entropy(module: Any, batch: Any) -> Tensor:
+    """With none of the weights and soft labels that a recipe trains with, so that it reads alike in all of them."""
+    logits, labels = module.scores(batch)
+    if logits.shape != labels.shape:
+        return F.cross_entropy(logits, labels)
+    is_real = labels >= 0
+    losses = F.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype), reduction="none")
+    return (losses * is_real).sum() / is_real.sum().clamp(min=1)
