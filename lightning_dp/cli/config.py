@@ -12,6 +12,8 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 from lightning.pytorch.loggers import Logger
 
 import lightning_dp
+from lightning_dp.callbacks.base import Private
+from lightning_dp.callbacks.gradient_diagnostics import GradientDiagnostics
 from lightning_dp.cli.errors import UsageError
 from lightning_dp.cli.folder import RunFolder
 from lightning_dp.cli.privacy_options import PrivacyOptions
@@ -74,6 +76,8 @@ class RecipeCLI(LightningCLI):
             SaveConfig(self.folder, self.parser.dump(self.config, skip_none=False)),
             NameModel(getattr(self.datamodule, "synthetic", False)),
         ]
+        if isinstance(settings["strategy"], Private) and not any(isinstance(c, GradientDiagnostics) for c in callbacks):
+            callbacks.append(GradientDiagnostics())
         if settings["enable_checkpointing"] is not False and not any(isinstance(c, ModelCheckpoint) for c in callbacks):
             checkpoint = self.folder.checkpoint
             callbacks.append(ModelCheckpoint(checkpoint.parent, checkpoint.stem, enable_version_counter=False))

@@ -1,0 +1,8 @@
+"""One self-contained report.html for a run, a sweep or an audit.
+
+`sources` and `history` read the folder, `verdict` decides what may be claimed, and `charts` and `page` show it.
+"""
+
+from lightning_dp.tuning.report.page import write_report
+
+__all__ = ["write_report"]

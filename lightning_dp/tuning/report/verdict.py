@@ -1,0 +1,66 @@
+"""The few sentences at the top of the report: the most that the folder's evidence supports."""
+
+import math
+import re
+from typing import Literal, NamedTuple
+
+from lightning_dp.accounting.budget import rounded_up
+from lightning_dp.tuning.report.sources import Guarantee, Sources
+
+
+class Verdict(NamedTuple):
+    tone: Literal["good", "caution", "bad"]
+    headline: str
+    notes: list[str]
+
+
+def verdict(sources: Sources) -> Verdict:
+    run, sweep, audit = sources
+    guarantee = run and run.guarantee
+    notes = list(filter(None, [guarantee.provenance])) if guarantee else []
+    if run and run.synthetic:
+        notes.append("The data is synthetic, so the figures say nothing about real records.")
+    if audit and not audit.passed:
+        notes.insert(0, "The audit found more leakage than the claimed ε allows. Do not rely on that ε.")
+        return Verdict("bad", "The privacy audit failed", notes)
+    if sweep:
+        search = (
+            f"The private trials cost ε = {rounded_up(sweep.spent_epsilon)}, δ = {sweep.spent_delta:.3g} together. "
+            "The baseline's figures and the choice of settings have no guarantee at all. Unless the search ran on "
+            "public or proxy data, treat this page as you treat the data."
+        )
+        choice = f"chose settings for ε = {rounded_up(sweep.chosen.epsilon)}" if sweep.chosen else "chose no settings"
+        return Verdict("caution", f"Tuning {choice}; the search itself is not private", [search, *notes])
+    if guarantee:
+        return _of_run(guarantee, notes)
+    if audit:
+        found = f"The audit shows that ε is at least {audit.lower_bound:.3g}. An audit cannot prove a guarantee."
+        if not audit.has_claim:
+            return Verdict("bad", "Not private: the audited training claims no guarantee", [found, *notes])
+        return Verdict("good", f"The audit found nothing against ε = {rounded_up(audit.claimed)}", [found, *notes])
+    unknown = "Nothing in this folder shows that the model was trained with differential privacy."
+    return Verdict("bad", "Not private: no guarantee is on record", [unknown, *notes])
+
+
+def _of_run(guarantee: Guarantee, notes: list[str]) -> Verdict:
+    if guarantee.epsilon == math.inf:
+        warning = "The model can reveal its training data. Treat it as you treat that data."
+        return Verdict("bad", "Not private: this model has no guarantee", [warning, *notes])
+    caveats = [text for label, text in statement_terms(guarantee.statement) if label == "Caveat"]
+    if guarantee.planned_epsilon is not None and guarantee.planned_epsilon > guarantee.epsilon:
+        planned = rounded_up(guarantee.planned_epsilon)
+        caveats.append(f"If the run was stopped because of its results, the guarantee is the planned ε = {planned}.")
+    if guarantee.unit == "row":
+        notes.append("The guarantee is for each row. A person with many rows is protected less.")
+    headline = f"Differentially private with ε = {rounded_up(guarantee.epsilon)}"
+    headline += f" for each {guarantee.unit}" if guarantee.unit else ""
+    if caveats or guarantee.has_caveats:
+        return Verdict("caution", f"{headline}, with caveats", [*caveats, *notes])
+    return Verdict("good", headline, notes)
+
+
+def statement_terms(statement: str) -> list[tuple[str, str]]:
+    """Undo the terminal layout of a statement: `  Label: text`, wrapped under itself. Other lines get no label."""
+    unwrapped = re.sub(r"\n {3,}", " ", statement)
+    labelled = ((re.fullmatch(r" {2}([^:]{1,20}): *(.*)", line), line) for line in unwrapped.splitlines() if line)
+    return [(match[1], match[2]) if match else ("", line.strip()) for match, line in labelled]
