@@ -1,0 +1,172 @@
+"""What is being tuned, and the three ways to train it: privately, clipped with no noise, and as a baseline."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest import mock
+
+import lightning as L
+from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from lightning_dp.accounting import Budget
+from lightning_dp.callbacks import PerSampleGradients, PrivacyBudget
+from lightning_dp.callbacks.base import PrivacyCallback
+from lightning_dp.errors import PrivacyError
+from lightning_dp.strategy import DPStrategy
+from lightning_dp.tuning.learning_rate import LearningRate, Schedule
+
+T = TypeVar("T")
+
+DEFAULT_EPSILON = 3.0
+_ONE_DEVICE = (
+    "Tuning runs on one device. Use `DPStrategy` and `devices=1`, with the batch size of all devices together."
+)
+_UNSEEN = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The settings that a search varies, besides ε."""
+
+    max_grad_norm: float
+    learning_rate_factor: float = 1.0
+    schedule: Schedule = "own"
+
+    def __str__(self) -> str:
+        return f"C = {self.max_grad_norm:g}, learning rate × {self.learning_rate_factor:g}, {self.schedule} schedule"
+
+
+class Enough(Exception):
+    """Raised by a callback that has seen what it came for, to leave a fit at once."""
+
+
+class Experiment:
+    """Every fit gets a model, data and callbacks of its own, so that nothing passes from one trial to another.
+
+    Args:
+        model: Gives an untrained model.
+        data: Gives the data arguments of `Trainer.fit`.
+        trainer: The Trainer's arguments, as for a private run.
+        ledger: The dataset's ledger. By default the one that the `PrivacyBudget` names.
+    """
+
+    def __init__(
+        self,
+        model: Callable[[], L.LightningModule],
+        data: Callable[[], dict[str, Any]],
+        trainer: dict[str, Any],
+        ledger: Path | None,
+    ) -> None:
+        self._model, self._data = model, data
+        self.options = {"devices": 1, **trainer}
+        self.options.pop("logger", None)
+        strategy = self.options.pop("strategy", "auto")
+        strategy = DPStrategy() if strategy == "auto" else strategy
+        if not isinstance(strategy, DPStrategy):
+            raise PrivacyError(_ONE_DEVICE)
+        self.settings = replace(strategy.settings, noise_multiplier=None)
+
+        given = self.options.pop("callbacks", None) or []
+        given = given if isinstance(given, list | tuple) else [given]
+        budget = _only(given, PrivacyBudget) or PrivacyBudget(DEFAULT_EPSILON)
+        rate = _only(given, LearningRate) or LearningRate()
+        #: Those that the search leaves alone.
+        self.callbacks = [callback for callback in given if callback not in (budget, rate)]
+        self.budget: Budget = budget.budget
+        self.ledger: Path | None = ledger or getattr(budget, "ledger", None)
+        self.start = Candidate(float(self.settings.max_grad_norm), rate.factor, rate.schedule)
+
+    def budget_arguments(self, epsilon: float) -> dict[str, Any]:
+        return {"epsilon": epsilon, "delta": self.budget.delta, "reserve": self.budget.reserve}
+
+    def private_options(self, candidate: Candidate, epsilon: float) -> dict[str, Any]:
+        """The Trainer's arguments for a private run."""
+        budget = PrivacyBudget(**self.budget_arguments(epsilon))
+        return self._options(candidate, self._strategy(candidate), [budget, *self.callbacks])
+
+    def private(self, candidate: Candidate, epsilon: float, repeat: int, logger: Logger) -> L.Trainer:
+        options = self.private_options(candidate, epsilon)
+        if self.settings.unsafe_seed is not None:
+            options["strategy"] = self._strategy(candidate, unsafe_seed=self.settings.unsafe_seed + repeat)
+        return _unseen_trainer(options, [logger])
+
+    def noiseless(self, candidate: Candidate, observer: L.Callback) -> L.Trainer:
+        """Plain clipping at a fixed norm, on batches that are the same in every call. It is not private."""
+        kept = [c for c in self.callbacks if isinstance(c, PerSampleGradients) or not isinstance(c, PrivacyCallback)]
+        strategy = DPStrategy(0.0, candidate.max_grad_norm, self.settings.max_physical_batch_size, unsafe_seed=0)
+        return _unseen_trainer(self._options(candidate, strategy, kept), [], observer)
+
+    def baseline(self, *observers: L.Callback, **changes: Any) -> L.Trainer:
+        kept = [callback for callback in self.callbacks if not isinstance(callback, PrivacyCallback)]
+        return _unseen_trainer(self._options(self.start, "auto", kept) | changes, [], *observers)
+
+    def score(self, trainer: L.Trainer, repeat: int) -> dict[str, float]:
+        """Train a fresh model, and return what validation logs: nothing, if its weights are not finite."""
+        with self._fitted(trainer, repeat) as (model, data):
+            if not all(parameter.isfinite().all() for parameter in model.parameters()):
+                return {}
+            outcomes = trainer.validate(model, data.get("val_dataloaders"), None, False, data.get("datamodule"))
+        return {name: value for outcome in outcomes for name, value in outcome.items()}
+
+    def observe(self, trainer: L.Trainer) -> None:
+        """Train a fresh model until the trainer's observer has seen enough."""
+        with contextlib.suppress(Enough), self._fitted(trainer, repeat=0):
+            pass
+
+    @contextlib.contextmanager
+    def _fitted(self, trainer: L.Trainer, repeat: int) -> Iterator[tuple[L.LightningModule, dict[str, Any]]]:
+        with _seeded(repeat):
+            model, data = self._model(), self._data()
+            try:
+                trainer.fit(model, **data)
+                yield model, data
+            except SystemExit as stop:
+                if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning answers Ctrl+C by ending the process
+                    raise stop.__context__ from None
+                raise
+
+    def _strategy(self, candidate: Candidate, **changes: Any) -> DPStrategy:
+        return DPStrategy(**asdict(self.settings) | {"max_grad_norm": candidate.max_grad_norm} | changes)
+
+    def _options(self, candidate: Candidate, strategy: Any, callbacks: Sequence[L.Callback]) -> dict[str, Any]:
+        rate = LearningRate(candidate.learning_rate_factor, candidate.schedule)
+        return copy.deepcopy({**self.options, "callbacks": [rate, *callbacks]}) | {"strategy": strategy}
+
+
+class _Discard(TorchCheckpointIO):
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """A module can bring its own `ModelCheckpoint`, and a cluster's signal can ask for a checkpoint."""
+
+
+def _unseen_trainer(options: dict[str, Any], loggers: list[Logger], *observers: L.Callback) -> L.Trainer:
+    """It shows nothing and writes no weights. `self.logger` accepts any call that a module makes."""
+    callbacks = [c for c in options["callbacks"] if not isinstance(c, Checkpoint | ProgressBar | ModelSummary)]
+    changes = {"callbacks": [*observers, *callbacks], "logger": [DummyLogger(), *loggers], "num_sanity_val_steps": 0}
+    trainer = L.Trainer(**options | _UNSEEN | changes)
+    if trainer.world_size > 1:
+        raise PrivacyError(_ONE_DEVICE)
+    trainer.strategy.checkpoint_io = _Discard()
+    return trainer
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Through the environment too, from which the Trainer seeds again. The caller's seed and generators come back."""
+    with isolate_rng(), mock.patch.dict(os.environ):
+        L.seed_everything(seed, workers=os.environ.get("PL_SEED_WORKERS") == "1", verbose=False)
+        yield
+
+
+def _only(callbacks: Sequence[L.Callback], kind: type[T]) -> T | None:
+    found = [callback for callback in callbacks if isinstance(callback, kind)]
+    if len(found) > 1:
+        raise PrivacyError(f"There are {len(found)} `{kind.__name__}` callbacks. Keep one.")
+    return found[0] if found else None

@@ -1,0 +1,92 @@
+"""`tune`, for any LightningModule."""
+
+import copy
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import lightning as L
+
+from lightning_dp.errors import PrivacyError
+from lightning_dp.tuning.sweep.experiment import Experiment
+from lightning_dp.tuning.sweep.fingerprints import description, digest, digest_of_loaders
+from lightning_dp.tuning.sweep.goal import Goal, Mode
+from lightning_dp.tuning.sweep.outcome import Tuning
+from lightning_dp.tuning.sweep.workflow import sweep
+
+T = TypeVar("T")
+
+
+def tune(
+    model: L.LightningModule | Callable[[], L.LightningModule],
+    train_dataloaders: Any = None,
+    val_dataloaders: Any = None,
+    datamodule: L.LightningDataModule | Callable[[], L.LightningDataModule] | None = None,
+    *,
+    out: str | os.PathLike[str],
+    epsilon: float | None = None,
+    tolerance: float = 0.02,
+    metric: str | None = None,
+    mode: Mode | None = None,
+    seeds: int = 3,
+    ledger: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    **trainer: Any,
+) -> Tuning:
+    """Find the clip norm, ε, and the learning rate with its schedule, on validation data.
+
+    The private trials' ε add up, and no ε covers the baseline or the selection: prefer public or proxy data.
+
+    Args:
+        model: An untrained module, which is copied for each trial, or a function that builds one.
+        train_dataloaders: As for `Trainer.fit`.
+        val_dataloaders: Likewise.
+        datamodule: In place of the loaders. It is copied for each trial, or built by a function.
+        out: The folder for `best.yaml`, `tune.json` and `report.html`. The same call resumes an interrupted search.
+        epsilon: Tune at this ε. By default, find the smallest one that is within `tolerance`.
+        tolerance: How much worse than the non-private baseline the metric may be, in its own units.
+        metric: A name that validation logs. By default an AUROC, or else an accuracy, or else a loss.
+        mode: Whether the metric is to be maximised or minimised. By default its name tells.
+        seeds: How many runs each mean is taken over.
+        ledger: The path of the dataset's ledger, to which each private trial is charged.
+        progress: Print a line for each trial to standard error.
+        trainer: The Trainer's arguments for a private run, with `max_epochs` or `max_steps`. The search starts from
+            their `DPStrategy` and `PrivacyBudget`, if they have them. Loggers and checkpoints are left out of trials.
+    """
+    goal = Goal(epsilon, tolerance, seeds, metric, mode)
+    if max(trainer.get("max_epochs") or -1, trainer.get("max_steps") or -1) < 1:
+        raise PrivacyError("The noise depends on the length of a run. Give `tune` a `max_epochs` or `max_steps`.")
+    if isinstance(train_dataloaders, L.LightningDataModule):
+        train_dataloaders, datamodule = None, train_dataloaders
+
+    def data() -> dict[str, Any]:
+        module = None if datamodule is None else _fresh(datamodule, L.LightningDataModule)
+        return {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders, "datamodule": module}
+
+    experiment = Experiment(
+        lambda: _fresh(model, L.LightningModule), data, trainer, None if ledger is None else Path(ledger)
+    )
+    plain = {name: value for name, value in experiment.options.items() if isinstance(value, str | int | float)}
+
+    def identify(fitting: L.Trainer) -> dict[str, str]:
+        module = fitting.lightning_module
+        rates = [{**group, "params": len(group["params"])} for o in fitting.optimizers for group in o.param_groups]
+        privacy = [asdict(experiment.settings), experiment.budget, experiment.start]
+        return {
+            "model": digest([description(module), dict(module.hparams), rates]),
+            "settings": digest([sorted(plain.items()), privacy, [[repr(c), vars(c)] for c in experiment.callbacks]]),
+            "data": digest_of_loaders(fitting),
+        }
+
+    return sweep(experiment, goal, Path(out).expanduser(), identify, {"trainer": plain}, progress)
+
+
+def _fresh(given: Any, kind: type[T]) -> T:
+    made = copy.deepcopy(given) if isinstance(given, kind) else given() if callable(given) else given
+    if not isinstance(made, kind):
+        raise PrivacyError(
+            f"`tune` needs a `lightning.{kind.__name__}`, or a function that builds one, but got {type(made)}."
+        )
+    return made

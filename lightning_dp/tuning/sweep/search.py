@@ -1,0 +1,150 @@
+"""The method: the clip norm, then ε, then the learning rate and its schedule. It knows nothing of training."""
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from lightning_dp.tuning.learning_rate import SHAPES
+from lightning_dp.tuning.sweep.experiment import Candidate
+from lightning_dp.tuning.sweep.goal import Goal, Scores
+
+EPSILONS = (0.1, 0.25, 0.5, 1.0, 2.0, 3.0, 5.0, 8.0)
+STEP = math.sqrt(10)
+_DECADES = range(-2, 2)  # the clip norms that are always tried lie between 0.01 and 100
+_FURTHER_DECADES = 3
+_FURTHEST_STEPS = 4
+_FINALISTS = 3
+
+#: Takes a stage's name, settings, ε and the number of the repeat. Gives the metric, or None for a run that diverged.
+Measure = Callable[[str, Candidate, float, int], float | None]
+
+
+@dataclass(frozen=True)
+class Found:
+    settings: Candidate
+    epsilon: float
+    curve: dict[float, Scores]
+
+
+class Search:
+    """Private runs are noisy, so settings change only for a gain that stands out from the spread between repeats."""
+
+    def __init__(self, goal: Goal, baseline: Scores, measure: Measure) -> None:
+        self._goal, self._baseline, self._measure = goal, baseline, measure
+
+    def run(self, start: Candidate, epsilon: float, steps_grow_with_clip_norm: bool) -> Found:
+        """`epsilon` is the goal's, or else the one to choose the clip norm at."""
+        settings = self._clip_norm(start, epsilon)
+        if self._goal.epsilon is None:
+            epsilon = self._rough_epsilon(settings)
+        settings = self._walk("learning rate", settings, epsilon, _faster)
+        if steps_grow_with_clip_norm:
+            # Each alone sets the size of a step. Only together do they trade noise against bias.
+            settings = self._walk("C × rate fixed", settings, epsilon, lambda s, k: _faster(_wider(s, 1 / k), k))
+        others = [replace(settings, schedule=name) for name in SHAPES if name != settings.schedule]
+        settings = self._race("schedule", settings, others, epsilon)
+        if self._goal.epsilon is None:
+            return self._smallest_epsilon(settings, epsilon)
+        return Found(settings, epsilon, {e: self._confirm(settings, e) for e in _up_to(epsilon)})
+
+    def _clip_norm(self, start: Candidate, epsilon: float) -> Candidate:
+        """A far start must not matter, and below the smallest gradient norm there may be no slope to follow."""
+
+        def first_run(settings: Candidate) -> float:
+            return self._first_run("clip norm", settings, epsilon)
+
+        decade = math.floor(math.log10(start.max_grad_norm))
+        tried = list(dict.fromkeys([start, *(_wider(start, 10.0 ** (power - decade)) for power in _DECADES)]))
+        for _ in range(_FURTHER_DECADES):
+            best, by_size = max(tried, key=first_run), sorted(tried, key=lambda settings: settings.max_grad_norm)
+            if best not in (by_size[0], by_size[-1]):
+                break
+            tried.append(_wider(best, 10 if best == by_size[-1] else 0.1))
+        best = max(tried, key=first_run)
+        return self._race("clip norm", start, [*tried[1:], _wider(best, STEP), _wider(best, 1 / STEP)], epsilon)
+
+    def _walk(
+        self, stage: str, settings: Candidate, epsilon: float, move: Callable[[Candidate, float], Candidate]
+    ) -> Candidate:
+        """Try a step each way, and go on for as long as that gains."""
+        factors = [STEP, 1 / STEP]
+        for _ in range(_FURTHEST_STEPS):
+            moves = {move(settings, factor): factor for factor in factors}
+            if (winner := self._race(stage, settings, list(moves), epsilon)) == settings:
+                break
+            settings, factors = winner, [moves[winner]]
+        return settings
+
+    def _race(self, stage: str, holder: Candidate, challengers: Sequence[Candidate], epsilon: float) -> Candidate:
+        """Each challenger runs once. The best few are repeated, unless they are out of the holder's reach."""
+        merit, held = self._goal.merit, self._repeat(stage, holder, epsilon)
+        first = {settings: self._first_run(stage, settings, epsilon) for settings in challengers}
+        in_reach = merit(held.mean) - 2 * (held.std or 0)
+        finalists = [s for s in sorted(first, key=first.__getitem__, reverse=True)[:_FINALISTS] if first[s] > in_reach]
+        scores = {settings: self._repeat(stage, settings, epsilon) for settings in finalists}
+        winners = [settings for settings in finalists if self._beats(scores[settings], held)]
+        return max(winners, key=lambda settings: merit(scores[settings].mean), default=holder)
+
+    def _beats(self, challenger: Scores, holder: Scores) -> bool:
+        error = math.hypot(challenger.std or 0, holder.std or 0) / math.sqrt(self._goal.seeds)
+        return self._goal.merit(challenger.mean) > self._goal.merit(holder.mean) + error
+
+    def _rough_epsilon(self, settings: Candidate) -> float:
+        """Where to tune the learning rate. One run at each ε is enough for that."""
+        enough = self._goal.merit(self._baseline.mean) - self._goal.tolerance
+        return EPSILONS[bisect.bisect(EPSILONS[:-1], False, key=lambda e: self._first_run("ε", settings, e) >= enough)]
+
+    def _smallest_epsilon(self, settings: Candidate, rough: float) -> Found:
+        """Go down to the first ε that misses the tolerance, and up to the first that meets it."""
+        curve: dict[float, Scores] = {}
+
+        def meets(epsilon: float) -> bool:
+            curve[epsilon] = self._confirm(settings, epsilon)
+            return self._goal.loss(curve[epsilon], self._baseline) <= self._goal.tolerance
+
+        missed = next((e for e in reversed(EPSILONS) if e <= rough and not meets(e)), 0)
+        met = next((e for e in EPSILONS if e > missed and meets(e)), None)
+        if len(curve) == 1:  # the first tried was at an end, and one point shows no trend
+            meets(EPSILONS[1] if met else EPSILONS[-2])
+        chosen = met or max(curve, key=lambda epsilon: self._goal.merit(curve[epsilon].mean))
+        return Found(settings, chosen, dict(sorted(curve.items())))
+
+    def _confirm(self, settings: Candidate, epsilon: float) -> Scores:
+        """With new repeats, since those that won a race were lucky on average."""
+        return self._repeat("confirm", settings, epsilon, first=self._goal.seeds)
+
+    def _repeat(self, stage: str, settings: Candidate, epsilon: float, first: int = 0) -> Scores:
+        return Scores([self._measure(stage, settings, epsilon, first + n) for n in range(self._goal.seeds)])
+
+    def _first_run(self, stage: str, settings: Candidate, epsilon: float) -> float:
+        return self._goal.merit(self._measure(stage, settings, epsilon, 0))
+
+
+def most_spent(goal: Goal, epsilon: float) -> tuple[float, int]:
+    """Bounds on the summed ε and the number of trials of `Search.run` from this `epsilon`."""
+    clip_norm = 1 + len(_DECADES) + _FURTHER_DECADES + 2 + (1 + _FINALISTS) * (goal.seeds - 1)
+    later = (2 * (_FURTHEST_STEPS + 1) + len(SHAPES)) * goal.seeds
+    if goal.epsilon is None:
+        rough = math.ceil(math.log2(len(EPSILONS)))
+        trials = [epsilon] * clip_norm + [max(EPSILONS)] * (rough + goal.seeds + later) + [*EPSILONS] * goal.seeds
+    else:
+        trials = [epsilon] * (clip_norm + later) + _up_to(epsilon) * goal.seeds
+    return math.fsum(trials), len(trials)
+
+
+def _up_to(epsilon: float) -> list[float]:
+    """The two smaller ones show what less would cost, for little more ε."""
+    return [epsilon / 4, epsilon / 2, epsilon]
+
+
+def _wider(settings: Candidate, factor: float) -> Candidate:
+    return replace(settings, max_grad_norm=_scaled(settings.max_grad_norm, factor))
+
+
+def _faster(settings: Candidate, factor: float) -> Candidate:
+    return replace(settings, learning_rate_factor=_scaled(settings.learning_rate_factor, factor))
+
+
+def _scaled(value: float, factor: float) -> float:
+    return value if factor == 1 else float(f"{value * factor:.2g}")

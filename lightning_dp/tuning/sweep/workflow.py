@@ -1,0 +1,160 @@
+"""A whole search in a folder: the checks, the baseline, the trials, and the files that it leaves."""
+
+import contextlib
+import json
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+import yaml
+from filelock import FileLock, Timeout
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+
+from lightning_dp.accounting.budget import delta_for, rounded_up
+from lightning_dp.accounting.dataset_ledger import DatasetLedger
+from lightning_dp.errors import PrivacyError
+from lightning_dp.tuning.report import write_report
+from lightning_dp.tuning.sweep import cosines
+from lightning_dp.tuning.sweep.experiment import Candidate, Enough, Experiment
+from lightning_dp.tuning.sweep.fingerprints import digest
+from lightning_dp.tuning.sweep.goal import Goal, Scores
+from lightning_dp.tuning.sweep.outcome import Tuning
+from lightning_dp.tuning.sweep.search import Search, most_spent
+from lightning_dp.tuning.sweep.trials import Trial, TrialLog, Trials, write_json
+
+BEST_CONFIG = "best.yaml"
+FILES = (BEST_CONFIG, "tune.json", "report.html", "trials", "trials.json")
+
+#: From a Trainer that is about to take its first step, a digest of each thing that a resume must find unchanged.
+Identify = Callable[[L.Trainer], dict[str, str]]
+
+
+def sweep(
+    experiment: Experiment, goal: Goal, folder: Path, identify: Identify, config: dict[str, Any], progress: bool = True
+) -> Tuning:
+    """Run or resume a search. `config` is the LightningCLI config that the winning settings are written into."""
+    epsilon = goal.epsilon or experiment.budget.epsilon
+    with _claimed(folder), _quiet():
+        first_look = _FirstLook(identify)
+        experiment.observe(experiment.baseline(first_look, check_val_every_n_epoch=1))
+        ledger = experiment.ledger and DatasetLedger(experiment.ledger)
+        terms = {"goal": digest(asdict(goal)), "ledger": digest(ledger and str(ledger.path))}
+        log = TrialLog(folder, first_look.identity | terms)
+        if ledger:
+            _require_funds(ledger, log, *most_spent(goal, epsilon), delta_for(1, experiment.budget))
+        cosines.rehearse(experiment)
+
+        def announce(trial: Trial) -> None:
+            if progress:
+                print(_progress_line(trial, goal.settled(log.trials[0].figures or {}), log), file=sys.stderr)
+
+        if progress and log.trials:
+            print(f"Resuming after {len(log.trials)} runs.", file=sys.stderr)
+        trials = Trials(experiment, log, announce)
+        goal = goal.settled(trials.get("baseline", experiment.start, None, 0).figures or {})
+
+        def measure(stage: str, settings: Candidate, target: float | None, repeat: int) -> float | None:
+            return (trials.get(stage, settings, target, repeat).figures or {}).get(str(goal.metric))
+
+        baseline = Scores([measure("baseline", experiment.start, None, repeat) for repeat in range(goal.seeds)])
+        if baseline.mean is None:
+            raise PrivacyError(
+                f"The baseline's `{goal.metric}` is not a finite number. Lower the learning rate if training diverges, "
+                "or give more validation data if it lacks a class."
+            )
+        found = Search(goal, baseline, measure).run(experiment.start, epsilon, first_look.uses_sgd)
+        if found.curve[found.epsilon].mean is None:
+            raise PrivacyError(
+                f"Private training diverges even with the best settings found ({found.settings}). The trials spent "
+                f"ε = {rounded_up(log.spent[0])}. Start from a lower learning rate, in another folder."
+            )
+        tuning = Tuning(found.settings, found.epsilon, baseline, found.curve, goal, folder, experiment, log)
+        _write_files(
+            tuning, experiment, config, trials.folder(trials.get("", found.settings, found.epsilon, goal.seeds))
+        )
+    return tuning
+
+
+def _write_files(tuning: Tuning, experiment: Experiment, config: dict[str, Any], best_run: Path) -> None:
+    best = config | {"trainer": tuning.trainer_section(config["trainer"])}
+    heading = f"# Tuned at ε = {tuning.epsilon:g}: {tuning.settings}.\n# That choice is not covered by ε.\n\n"
+    (tuning.folder / BEST_CONFIG).write_text(heading + yaml.safe_dump(best, sort_keys=False), encoding="utf-8")
+    sigma = json.loads((best_run / "result.json").read_bytes())["noise_multiplier"]
+    grid = cosines.cosine_grid(experiment, tuning.settings, sigma)
+    place = best_run.relative_to(tuning.folder).as_posix()
+    write_json(tuning.folder / "tune.json", tuning.to_dict() | {"cosine_grid": grid, "best_run": place})
+    write_report(tuning.folder)
+
+
+class _FirstLook(L.Callback):
+    """Sees the optimizer and the data as a fit sets them up, and leaves before the first step."""
+
+    def __init__(self, identify: Identify) -> None:
+        self._identify = identify
+        self.identity: dict[str, str] = {}
+        self.uses_sgd = False
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if not trainer.val_dataloaders:
+            raise PrivacyError(
+                "Tuning chooses on validation data, never on test data, and there is none. Give a validation loader "
+                "and a `validation_step`, or for a recipe a larger `data.validation_fraction`."
+            )
+        self.identity = self._identify(trainer)
+        self.uses_sgd = any(isinstance(optimizer, torch.optim.SGD) for optimizer in trainer.optimizers)
+        raise Enough
+
+
+def _require_funds(ledger: DatasetLedger, log: TrialLog, epsilon: float, trials: int, delta: float) -> None:
+    """A search that ran out half way would have spent the budget for nothing."""
+    done = [trial for trial in log.private if trial.figures is not None]
+    epsilon, delta = epsilon - sum(trial.target or 0 for trial in done), (trials - len(done)) * delta
+    if epsilon > (left := ledger.balance).epsilon or delta > left.delta:
+        raise PrivacyError(
+            f"This search may take {trials - len(done)} private trials, which add up to ε = {rounded_up(epsilon)} and "
+            f"δ = {delta:.3g}, but the ledger {ledger.path} has only {left} left. Tune on public or proxy data with no "
+            "ledger, or ask for a smaller ε, a smaller δ or fewer seeds."
+        )
+
+
+def _progress_line(trial: Trial, goal: Goal, log: TrialLog) -> str:
+    value = (trial.figures or {}).get(str(goal.metric))
+    what = "not private" if trial.target is None else f"ε = {trial.target:g}, {trial.settings}"
+    outcome = "diverged" if value is None else f"{goal.metric} {value:.4f}"
+    return f"{len(log.trials):>3}  {trial.stage:<14} {what:<64} {outcome}  Σε = {log.spent[0]:.1f}"
+
+
+@contextlib.contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    """Two searches in one folder would each forget the other's trials."""
+    folder.mkdir(parents=True, exist_ok=True)
+    taken = [name for name in FILES if (folder / name).exists()]
+    if taken and "trials.json" not in taken:
+        raise PrivacyError(
+            f"{folder} already holds {', '.join(taken)}, and no search to resume. Choose another folder."
+        )
+    try:
+        lock = FileLock(folder / ".tune.lock", timeout=0).acquire()
+    except Timeout:
+        raise PrivacyError(f"Another search is running in {folder}. Wait for it, or choose another folder.") from None
+    with lock:
+        yield
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Lightning's notes and advice would come again with every trial."""
+    logger = logging.getLogger("lightning.pytorch")
+    level = logger.level
+    logger.setLevel(max(level, logging.WARNING))
+    try:
+        with warnings.catch_warnings(action="ignore", category=PossibleUserWarning):
+            yield
+    finally:
+        logger.setLevel(level)
