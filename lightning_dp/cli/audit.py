@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 USAGE = """%(prog)s NAME|FILE.yaml [--data.path P] [--epsilon E | --noise-multiplier S | --no-privacy]
                           [--canaries M] [--out DIR] [--json] [--any.config.key VALUE ...]"""
-EPILOG = """The weights are thrown away, so nothing is charged to a ledger. The exit status is 1 if the claim is refuted.
+EPILOG = """The weights are thrown away, so no ledger is charged. The exit status is 1 if the claim is refuted.
 To audit a finished run: lightning-dp audit DIR/config.yaml --out DIR"""
 
 

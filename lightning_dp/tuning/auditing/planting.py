@@ -1,20 +1,23 @@
 """Puts canaries among the units that the real sampler draws from, and hands their loss to the real engine."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
-from torch import nn
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lightning_dp.callbacks import PerSampleGradients
+from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients import Examples
 from lightning_dp.gradients.engine import Engine, Step
 from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.base import PrivateStrategy
+from lightning_dp.strategy.clip_norms import ClipNorms
 from lightning_dp.strategy.loader import PhysicalBatch, PoissonLoader
 from lightning_dp.strategy.population import Population
 from lightning_dp.strategy.rows import Rows
@@ -66,14 +69,32 @@ class _CanaryLoader(PoissonLoader):
         return super()._open((part for request in requests for part in self._by_kind(request)), *options, **named)
 
     def _by_kind(self, request: Any) -> list[Any]:
-        """Units of several rows share a pass only if all rows are alike. Canaries come last, with one row each."""
+        """Units of several rows share a pass only if all rows are alike. Canaries come last."""
         added = int(np.count_nonzero(request.positions >= self._own_rows))
         if request.sizes is None or added in (0, len(request.positions)):
             return [request]
+        units = added // request.sizes[-1]  # each has as many rows as there are augmented views
         return [
-            request._replace(positions=request.positions[:-added], sizes=request.sizes[:-added], ends_step=False),
-            request._replace(positions=request.positions[-added:], sizes=request.sizes[-added:]),
+            request._replace(positions=request.positions[:-added], sizes=request.sizes[:-units], ends_step=False),
+            request._replace(positions=request.positions[-added:], sizes=request.sizes[-units:]),
         ]
+
+
+class _SharedClipNorms(ClipNorms):
+    """Deals the perches out to the model's groups of parameters, whose clip norms and shares stay as they were."""
+
+    def __init__(self, trainer: Trainer, max_grad_norm: float, record: Record, perches: Perches) -> None:
+        self._places = {parameter: place for place, perch in enumerate(perches) for parameter in perch.parameters()}
+        super().__init__(trainer, max_grad_norm, record)
+
+    def _sizes(self, parameters: list[Tensor]) -> tuple[Counter[str], list[str]]:
+        own = [parameter for parameter in parameters if parameter not in self._places]
+        if not own:
+            raise PrivacyError("The model has no trainable parameter. Set `requires_grad` on those to train.")
+        sizes, owners = super()._sizes(own)
+        groups = list(sizes)
+        names = dict(zip(own, owners, strict=True)) | {p: groups[k % len(groups)] for p, k in self._places.items()}
+        return sizes, [names[parameter] for parameter in parameters]
 
 
 class Planting(PrivateStrategy):
@@ -83,6 +104,7 @@ class Planting(PrivateStrategy):
     included: np.ndarray
     #: The least number of units to add, canaries and blanks together.
     room: int
+    perches: Perches
 
     def process_dataloader(self, dataloader: object) -> object:
         if not lightning_internals.is_processing_train_loader():
@@ -90,6 +112,18 @@ class Planting(PrivateStrategy):
         original = lightning_internals.train_loader_before_sampler_injection()
         self._use(_CanaryLoader(original, self._trainer.lightning_module, self.record, self.included, self.room))
         return self._loader
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        assert self._fit is not None
+        self._fit.clip_norms = _SharedClipNorms(self._trainer, self.settings.max_grad_norm, self.record, self.perches)
+
+    def perch_shares(self) -> np.ndarray:
+        """Each one's part of its group's share of the release. The user's settings decide it, and no data."""
+        assert self._fit is not None
+        shares = self._fit.clip_norms.shares.cpu().numpy()
+        groups = np.arange(len(self.perches)) % len(shares)
+        return shares[groups] / np.bincount(groups)[groups]
 
 
 class CanaryGradients(PerSampleGradients):

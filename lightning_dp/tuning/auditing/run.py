@@ -5,12 +5,12 @@ import tempfile
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
-from lightning_dp.callbacks import AdaptiveClipping, PerSampleGradients
+from lightning_dp.callbacks import AdaptiveClipping, InitialClipNorm, LayerNoise, PerSampleGradients
 from lightning_dp.errors import PrivacyError, require_integer
+from lightning_dp.strategy.parameter_groups import REST, group_names
 from lightning_dp.tuning.auditing import trial
 from lightning_dp.tuning.auditing.attack import Attack
 from lightning_dp.tuning.auditing.bounds import CONFIDENCE, Guesses, assumption_free_lower_bound, lower_bound
@@ -19,7 +19,7 @@ from lightning_dp.tuning.auditing.planting import CanaryGradients, Planting
 from lightning_dp.tuning.auditing.result import AuditResult
 
 _CANARY_RANGE = (100, 100_000)
-_LAYERS = 4
+_LEAST_PERCHES = 4
 _MOST_UNITS_PER_CANARY = 50
 
 
@@ -56,25 +56,31 @@ def audit(
     return game.result()
 
 
+def _units_per_canary(trainer: Trainer) -> float:
+    """Included canaries are always clipped, and would drive a learnt clip norm up. Blanks, with a margin, undo that."""
+    adaptive, initial = AdaptiveClipping.of(trainer), InitialClipNorm.of(trainer)
+    quantile = max(adaptive.tracking.quantile if adaptive else 0, initial.search.quantile if initial else 0)
+    return min(max(1, 0.55 / (1 - quantile)), _MOST_UNITS_PER_CANARY)
+
+
 class _Game(Callback):
     """Tosses the coins, shows the attacker each noised gradient, and marks its guesses."""
 
     def __init__(self, strategy: Planting, canaries: int) -> None:
         self._strategy, self._canaries = strategy, canaries
-        self.perches = Perches(Perch(canaries) for _ in range(_LAYERS))
+        self.perches = strategy.perches = Perches()
         self._attack: Attack | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         strategy = self._strategy
         strategy.included = strategy.broadcast(strategy.settings.random("canaries").uniform(self._canaries) <= 0.5)
-        strategy.room = self._canaries
-        if clipping := AdaptiveClipping.of(trainer):
-            # Canaries are always clipped, and would drive the clip norm up without end. Blanks balance them.
-            units_per_canary = np.clip(0.5 / (1 - clipping.tracking.quantile), 1, _MOST_UNITS_PER_CANARY)
-            strategy.room = math.ceil(units_per_canary * self._canaries)
+        strategy.room = math.ceil(_units_per_canary(trainer) * self._canaries)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The optimizer is made by now, so it never moves the canaries' weights."""
+        names = group_names(trainer, layers.groups) if (layers := LayerNoise.of(trainer)) else {}
+        groups = {names.get(parameter, REST) for parameter in pl_module.parameters()}
+        self.perches.extend(Perch(self._canaries) for _ in range(max(_LEAST_PERCHES, len(groups))))
         is_double = any(parameter.dtype is torch.float64 for parameter in pl_module.parameters())
         self.perches.to(pl_module.device, torch.float64 if is_double else torch.float32)
         pl_module.add_module("audit_canaries", self.perches)
@@ -90,7 +96,7 @@ class _Game(Callback):
         plan = self._strategy.record.ledger.plan
         assert plan is not None
         self._attack = self._attack or Attack(plan, self._canaries)
-        self._attack.observe(self.perches.take_gradients().numpy())
+        self._attack.observe(self.perches.take_gradients().numpy(), self._strategy.perch_shares())
 
     def result(self) -> AuditResult:
         if self._attack is None:

@@ -9,7 +9,9 @@ from lightning.pytorch.callbacks import BaseFinetuning, ProgressBar
 from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
 
-from lightning_dp.callbacks.base import PrivacyCallback
+from lightning_dp.accounting import Request
+from lightning_dp.callbacks import PrivacyBudget
+from lightning_dp.callbacks.base import PrivacyCallback, RepeatedRelease
 from lightning_dp.errors import PrivacyError
 from lightning_dp.strategy import DistributedDPStrategy, DPStrategy, lightning_internals
 from lightning_dp.strategy.base import PrivateStrategy
@@ -31,6 +33,13 @@ _KEPT_OPTIONS = (
 _NO_CLIPPING = 1e18
 
 
+class _Unreleased(RepeatedRelease):
+    """Takes a release's share of the budget, and makes none."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
+
 def copies(trainer: Trainer, model: LightningModule) -> tuple[LightningModule, list[Callback]]:
     """The model, and those callbacks of the Trainer and the model that bear on training."""
     own = model.configure_callbacks()
@@ -38,6 +47,7 @@ def copies(trainer: Trainer, model: LightningModule) -> tuple[LightningModule, l
     # As in Lightning, the model's callbacks replace the Trainer's of the same type.
     given = [c for c in lightning_internals.callbacks(trainer) if type(c) not in map(type, own)]
     kept = [callback for callback in (*given, *own) if isinstance(callback, _KEPT_CALLBACKS)]
+    kept = [_Unreleased(c.request) if isinstance(c, RepeatedRelease) else c for c in kept]
     memo: dict[int, Any] = {id(trainer): None}
     for module in model.modules():  # `weight_norm` leaves a computed weight, which torch will not copy
         computed = (value for value in vars(module).values() if isinstance(value, Tensor) and not value.is_leaf)
@@ -50,6 +60,9 @@ def copies(trainer: Trainer, model: LightningModule) -> tuple[LightningModule, l
             "Leave open files, locks and the like out of the model's `__getstate__`."
         ) from error
     vars(model)["configure_callbacks"] = list
+    for callback in kept:
+        if isinstance(callback, PrivacyBudget):
+            callback.ledger = None
     return model, kept
 
 
