@@ -28,7 +28,7 @@ from lightning_dp.summaries.metric_tables import (
 LOSS = "loss"
 
 _COVERS_95 = NormalDist().inv_cdf(0.975)
-_DRAWS = 200
+_DRAWS = 128
 _MOST_CELLS = 2**20
 # Each bin brings its own noise, so there are few. They are closest around even odds, where a young model's scores lie.
 _EDGES = tuple((1.5 * torch.linspace(-2.3, 2.3, 23).sinh()).sigmoid().tolist())
@@ -46,8 +46,9 @@ class Estimate(NamedTuple):
 class Formula:
     table: Table
     compute: Callable[[Tensor], Tensor]
-    #: Whether a negative count is read as zero. Over many cells, most of them empty, that would add a bias.
-    clamps: bool = True
+    #: For a rate over many cells, most of them empty, where reading a negative count as zero would add a bias. The
+    #: result is held between 0 and 1 instead.
+    takes_negatives: bool = False
 
     @property
     def shape(self) -> torch.Size:
@@ -55,15 +56,20 @@ class Formula:
         return self.compute(torch.ones(self.table.shape, dtype=torch.float64)).shape
 
     def estimate(self, noised: Tensor, noise_std: float, seed: int) -> Estimate:
-        """The error comes from drawing the noise again around the released counts."""
-        floor = 0.0 if self.clamps else -math.inf
+        """The error comes from drawing the noise again around the released counts.
+
+        Each draw counts with its worse sign: beside a limit, such as an accuracy of 1, the truth lies on the far side.
+        """
+        floor = -math.inf if self.takes_negatives else 0.0
         counts, generator = noised.clamp(min=floor), torch.Generator().manual_seed(seed)
         value = self.compute(counts)
         squares = torch.zeros_like(value)
         for _ in range(_DRAWS):
-            noise = torch.randn(counts.shape, generator=generator, dtype=counts.dtype)
-            squares += (self.compute(counts.add(noise, alpha=noise_std).clamp_(min=floor)) - value).square()
-        return Estimate(value, _COVERS_95 * (squares / _DRAWS).sqrt())
+            noise = noise_std * torch.randn(counts.shape, generator=generator, dtype=counts.dtype)
+            above, below = (self.compute(moved.clamp_(min=floor)) - value for moved in (counts + noise, counts - noise))
+            squares += torch.maximum(above.square(), below.square())
+        error = _COVERS_95 * (squares / _DRAWS).sqrt()
+        return Estimate(value.clamp(0, 1), error.clamp(max=1)) if self.takes_negatives else Estimate(value, error)
 
 
 def formulas_for(metrics: Any, loss_bound: float | tuple[float, float] | None) -> dict[str, Formula]:
@@ -123,7 +129,7 @@ def _formula(metric: Any, loss_bound: float | tuple[float, float] | None) -> For
         given = _EDGES if metric.thresholds is None else cast(Tensor, metric.thresholds).tolist()
         edges = tuple(sorted({edge for edge in given if 0 < edge < 1}))
         table = ScoreHistograms(*labels, edges, isinstance(metric, tm.BinaryAUROC))
-        return Formula(table, partial(_auroc, options.get("average", "macro")), clamps=False)
+        return Formula(table, partial(_auroc, options.get("average", "macro")), takes_negatives=True)
     raise _unsupported(metric)
 
 
@@ -183,7 +189,7 @@ def _auroc(average: str | None, counts: Tensor) -> Tensor:
     negatives, positives = counts.unbind(1)
     pairs = negatives.sum(1) * positives.sum(1)
     lead = (positives * (2 * negatives.cumsum(1) - negatives)).sum(1) - pairs
-    areas = (0.5 + 0.5 * (lead / pairs).nan_to_num()).clamp(0, 1)
+    areas = (0.5 + 0.5 * (lead / pairs).nan_to_num()).clamp(-1, 2)  # noise can bring `pairs` close to 0
     if average in (None, "none"):
         return areas
     weights = positives.sum(1).clamp(min=_TINY) if average == "weighted" else torch.ones_like(areas)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,11 +17,14 @@ from torch.overrides import TorchFunctionMode
 from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients.alone import loss_in
 from lightning_dp.gradients.examples import map_leaves
+from lightning_dp.gradients.torch_internals import is_mapped
+from lightning_dp.strategy.withholding import shadowed
 
 #: Called with the module and a batch.
 BatchFunction = Callable[[Any, Any], Any]
 
 _GIVE_PREDICT = "Pass `predict=lambda module, batch: (scores, labels)` to `PrivateMetric`."
+_LOSS_NAME = re.compile(r"(e?val[a-z]*[\W_])?loss([\W_]e?val[a-z]*)?", re.IGNORECASE)
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 
 
@@ -43,25 +47,20 @@ class Reader:
     loss: BatchFunction | None
 
     def read(self, module: LightningModule, batch: Any, is_held_out: bool) -> tuple[Prediction | None, Tensor | None]:
-        found, loss = None, None
-        if self.classes and self.predict:
-            found = self._checked(self.predict(module, _copy(batch) if self.wants_loss else batch))
-        elif self.classes and is_held_out and is_overridden("validation_step", module):
-            with _LossInputs(self.classes, stops=True) as seen, contextlib.suppress(_Found):
-                _call_step(module.validation_step, batch)
-            found = seen.prediction
-        is_looking = bool(self.classes) and found is None
-        needs_step = self.wants_loss and not self.loss
-        if is_looking or needs_step:
-            seen = _LossInputs(self.classes or 0, stops=not needs_step)
-            with seen if is_looking else contextlib.nullcontext(), contextlib.suppress(_Found):
-                loss = loss_in(_call_step(module.training_step, batch))
-            found = found or seen.prediction
-        if self.classes and found is None:
-            found = self._checked(_forward(module, _copy(batch)))
+        """From the user's functions, or else from `validation_step`, `training_step` and `forward`, in that order."""
+        seen = _Search(None if self.predict else self.classes, self.wants_loss and not self.loss)
+        if seen.is_looking and is_held_out and is_overridden("validation_step", module):
+            with shadowed(module, log=seen.log, log_dict=seen.log_dict):
+                seen.run(module.validation_step, batch)
+        if seen.is_looking:
+            output = seen.run(module.training_step, batch)
+            seen.loss = loss_in(output) if seen.needs_loss else seen.loss
+        prediction, loss = seen.prediction, seen.loss
+        if self.classes and prediction is None:
+            prediction = self._checked((self.predict or _forward)(module, _copy(batch)))
         if self.wants_loss and self.loss:
             loss = torch.as_tensor(self.loss(module, batch)).float().mean()
-        return found, loss if self.wants_loss else None
+        return prediction, loss
 
     def _checked(self, output: Any) -> Prediction:
         if not (isinstance(output, list | tuple) and len(output) == 2 and all(isinstance(t, Tensor) for t in output)):
@@ -100,20 +99,45 @@ class _Found(BaseException):
     """The rest of the step is not needed."""
 
 
-class _LossInputs(TorchFunctionMode):
-    """Notes what the first classification loss with this many classes is given: the model's scores, and the labels."""
+class _Search(TorchFunctionMode):
+    """Watches a step for the scores and labels that it gives to a classification loss, and for the loss it logs."""
 
-    def __init__(self, classes: int, stops: bool) -> None:
+    def __init__(self, classes: int | None, needs_loss: bool) -> None:
         super().__init__()
-        self._classes, self._stops = classes, stops
+        self._classes, self.needs_loss = classes, needs_loss
         self.prediction: Prediction | None = None
+        self.loss: Tensor | None = None
+
+    @property
+    def is_looking(self) -> bool:
+        return self.needs_loss or (self._classes is not None and self.prediction is None)
+
+    def run(self, step: Callable[..., Any], batch: Any) -> Any:
+        """`batch_idx` is optional. It is always 0, since a row's batch depends on the other rows."""
+        arguments = [_copy(batch), 0][: len(inspect.signature(step).parameters)]
+        with contextlib.suppress(_Found), self:
+            return step(*arguments)
+
+    def log(self, name: str, value: Any, *_: Any, **__: Any) -> None:
+        # A metric object gets no data here, so what it gives is NaN.
+        is_loss = _LOSS_NAME.fullmatch(name) and isinstance(value, Tensor) and (is_mapped(value) or value == value)
+        if self.needs_loss and is_loss:
+            self.loss, self.needs_loss = value.reshape(()), False
+            self._stop_if_done()
+
+    def log_dict(self, dictionary: Mapping[str, Any], *_: Any, **__: Any) -> None:
+        for name, value in dictionary.items():
+            self.log(name, value)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if self.prediction is None:
+        if self._classes and self.prediction is None:
             self.prediction = self._prediction(func, args, kwargs or {})
-            if self.prediction and self._stops:
-                raise _Found
+            self._stop_if_done()
         return func(*args, **kwargs or {})
+
+    def _stop_if_done(self) -> None:
+        if not self.is_looking:
+            raise _Found
 
     def _prediction(self, func: Any, args: tuple, options: dict) -> Prediction | None:
         if func is F.cross_entropy or func is F.nll_loss:
@@ -125,11 +149,6 @@ class _LossInputs(TorchFunctionMode):
         elif self._classes == 2 and (func is F.binary_cross_entropy_with_logits or func is F.binary_cross_entropy):
             return Prediction(args[0].clone(), args[1].clone(), func is F.binary_cross_entropy_with_logits)
         return None
-
-
-def _call_step(step: Callable[..., Any], batch: Any) -> Any:
-    """`batch_idx` is optional. It is always 0, since a row's batch depends on the other rows."""
-    return step(_copy(batch), *[0] * (len(inspect.signature(step).parameters) > 1))
 
 
 def _copy(batch: Any) -> Any:

@@ -49,7 +49,8 @@ class PrivateMetric(RepeatedRelease):
         predict: `predict(module, batch)` gives the scores and the labels. By default they are what the module's step
             gives to its cross-entropy, or else come from `forward`.
         logits: For a binary metric with `predict` or `forward`: whether the scores are logits, or probabilities.
-        loss: `loss(module, batch)` gives the loss. By default it is what `training_step` returns in eval mode.
+        loss: `loss(module, batch)` gives the loss. By default it is what `validation_step` logs as "val_loss" or the
+            like, or else what `training_step` returns in eval mode.
         prefix: Of the logged names. By default "private_val_", or "private_train_".
     """
 

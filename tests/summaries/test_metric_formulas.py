@@ -116,6 +116,15 @@ def test_error_bars_cover_about_95_percent(metric):
     assert 0.925 < (misses[:, None] <= errors).double().mean() < 0.97
 
 
+@pytest.mark.parametrize("metric", [tm.BinaryAccuracy(), tm.BinaryAUROC()], ids=name_of)
+def test_the_bar_does_not_shrink_when_noise_carries_the_value_to_its_limit(metric):
+    labels = torch.arange(2000) % 2
+    formula, perfect = counted(metric, 4.0 * labels - 2, labels)
+    value, error = formula.estimate(perfect - 5, 10, 0)
+    assert value == pytest.approx(1, abs=0.01)
+    assert error > 0.9 * 1.96 * 10 * math.sqrt(2) / 2000
+
+
 @pytest.mark.parametrize("metric", ["loss", *BINARY[:2], BINARY[-1], *MULTICLASS[-6:-4]], ids=name_of)
 def test_pure_noise_gives_a_finite_value_and_a_wide_bar(metric):
     formula, counts = counted(metric, *sample(getattr(metric, "num_classes", 2), 1))

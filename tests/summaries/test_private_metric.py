@@ -160,10 +160,12 @@ class Recording(Task):
         self.log("val_loss", F.cross_entropy(logits, batch[1]))
 
 
-def test_validation_step_gives_the_predictions_and_keeps_nothing():
+def test_validation_step_gives_the_predictions_and_the_loss_and_keeps_nothing():
     module, data = Recording(mlp()), table(40)
-    values, _ = measure(module, data, module.accuracy, trainer={"limit_val_batches": 0})
-    assert values["accuracy"] == pytest.approx(float(accuracy()(module.net(data.tensors[0]), data.tensors[1])))
+    values, _ = measure(module, data, [module.accuracy, "loss"], loss_bound=9)
+    logits, labels = module.net(data.tensors[0]).detach(), data.tensors[1]
+    assert values["accuracy"] == pytest.approx(float(accuracy()(logits, labels)))
+    assert values["loss"] == pytest.approx(float(F.cross_entropy(logits, labels)))
     assert (module.seen, hasattr(module, "last"), module.accuracy.update_called) == ([], False, False)
     assert not any(name.startswith("val_") for name in module.trainer.callback_metrics)
 
