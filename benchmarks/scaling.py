@@ -1,4 +1,4 @@
-"""How `DPStrategy` scales with the logical batch, an embedding table and the dataset, and what logging ε costs."""
+"""How `DPStrategy` scales with the logical batch, an embedding table and the dataset, and what ε and bands cost."""
 
 import argparse
 import statistics
@@ -54,12 +54,25 @@ def epsilon(job: Job, effort: Effort) -> Outcome:
     return results, report.table(["End of an epoch, where ε is logged (mlp)", "Epochs", "Median ms", "Most ms"], rows)
 
 
+def bands(job: Job, effort: Effort) -> Outcome:
+    """A cycle's noise is made in its first step, so each round takes a whole number of the longest cycles."""
+    jobs = {
+        str(count): replace(
+            job, model="resnet18", contender=replace(job.contender, train=partial(job.contender.train, bands=count))
+        )
+        for count in (1, 8, 32)
+    }
+    results = race(jobs, replace(effort, seconds=0, least_steps=32, memory_steps=0))
+    rows = ([name, cell(r, r.step_ms), ratio(r.step_ms, results["1"].step_ms)] for name, r in results.items())
+    return results, report.table(["Bands of correlated noise (resnet18)", "ms per step", "Ratio"], rows)
+
+
 def _beside_plain(job: Job) -> dict[str, Job]:
     return {contender.title: replace(job, contender=contender) for contender in (CONTENDERS["plain"], job.contender)}
 
 
 EXPERIMENTS: dict[str, Callable[[Job, Effort], Outcome]] = {
-    experiment.__name__: experiment for experiment in (logical_batch, embedding, dataset, epsilon)
+    experiment.__name__: experiment for experiment in (logical_batch, embedding, dataset, epsilon, bands)
 }
 
 

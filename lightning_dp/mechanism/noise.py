@@ -8,8 +8,8 @@ from torch import Tensor
 from lightning_dp.gradients.arithmetic import ieee_float32
 from lightning_dp.mechanism.randomness import SecretRandom
 
-# A cycle's noise is worked out this many numbers at a time: enough for threads, and little beside the history.
-_BLOCK = 1 << 21
+# A cycle's noise is worked out this many numbers at a time: what stays in a CPU's cache, or keeps a GPU busy.
+_CPU_BLOCK, _DEVICE_BLOCK = 1 << 18, 1 << 24
 
 
 class Noise:
@@ -61,7 +61,7 @@ class BandedNoise(Noise):
         matrices = torch.from_numpy(np.stack([self._from_fresh, self._from_last])).to(cycle.dtype)
         from_fresh, from_last = matrices.to(cycle.device, non_blocking=True)
         with ieee_float32(), torch.autocast(cycle.device.type, enabled=False):
-            for block in cycle.split(_BLOCK // len(cycle), dim=1):
+            for block in cycle.split((_CPU_BLOCK if cycle.is_cpu else _DEVICE_BLOCK) // len(cycle), dim=1):
                 fresh = block.new_zeros(block.shape)
                 self.random.add_normal(fresh.view(-1), fresh.new_ones(()))
                 block.copy_((from_fresh @ fresh).addmm_(from_last, block))

@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_dp import AdaptiveClipping, DPStrategy, NoiseDecay, PrivacyBudget, PrivacyReport, private_mean
+from lightning_dp.accounting import Ledger
 from tests.helpers import Task, mlp, quiet_trainer, table
 
 STORED = Path(__file__).parent
@@ -50,3 +51,8 @@ def test_a_run_that_was_saved_at_step_five_and_stopped_at_seven_resumes(folder):
     trainer = fit(start, checkpoint="old/last.ckpt")
     assert (start.steps, trainer.strategy.report().steps) == (7, 8)
     assert trainer.lightning_module.centre.tolist() == pytest.approx(*record["means"].values())
+
+
+@pytest.mark.parametrize("stored", json.loads((STORED / "version_2/ledgers.json").read_text()), ids=["phases", "bands"])
+def test_a_ledger_keeps_its_epsilon(stored):
+    assert Ledger.from_dict(stored["ledger"]).epsilon() == pytest.approx(stored["epsilon"], rel=1e-3)
