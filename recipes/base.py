@@ -33,13 +33,13 @@ class RecipeModule(L.LightningModule):
         return self.hparams.get("private_metrics") == "validation" and is_private(self.trainer)
 
     def configure_callbacks(self) -> list[L.Callback]:
-        on = self.hparams.get("private_metrics")
-        require(on in (None, "training", "validation"), "model.private_metrics", on, "training or validation")
-        if on is None or not is_private(self.trainer):
+        data = self.hparams.get("private_metrics")
+        require(data in (None, "training", "validation"), "model.private_metrics", data, "training or validation")
+        if data is None or not is_private(self.trainer):
             return []
         if self.validates_privately:
             self.trainer.limit_val_batches = 0  # exact figures beside the noised ones would give the data away
-        return [private_metric(on, self.private_figure, self.classes, self.trainer.max_epochs)]
+        return [private_metric(data, self.private_figure, self.classes, self.trainer.max_epochs)]
 
     def test_step(self, batch: Any) -> None:
         self.validation_step(batch)

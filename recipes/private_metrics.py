@@ -16,12 +16,12 @@ BUDGET_SHARE = 0.1
 RELEASES = 5
 
 
-def private_metric(on: Literal["training", "validation"], figure: str, classes: int, epochs: int | None) -> Callback:
+def private_metric(data: Literal["training", "validation"], figure: str, classes: int, epochs: int | None) -> Callback:
     accuracy = BinaryAccuracy() if classes == 2 else MulticlassAccuracy(classes, average="micro")
     metric: Metric = BinaryAUROC() if figure == "auroc" else accuracy
     return lightning_dp.PrivateMetric(
         {"loss": "loss", figure: metric},
-        on=on,
+        data=data,
         budget_share=BUDGET_SHARE,
         every_n_epochs=_interval(epochs or 0),
         loss_bound=2 + math.log(classes),

@@ -79,6 +79,6 @@ def _validation_loader(trainer: Trainer) -> Any:
     if len(loaders) != 1:
         raise PrivacyError(
             f"`PrivateMetric` needs one validation loader, and the fit has {len(loaders)}. Pass it the one to measure "
-            'as `on=loader`, or measure the training data with `on="training"`.'
+            'as `data=loader`, or measure the training data with `data="training"`.'
         )
     return loaders[0]

@@ -42,7 +42,7 @@ class PrivateMetric(RepeatedRelease):
 
     Args:
         metrics: A torchmetrics object or "loss", or a list, dict or collection of them. They are never updated.
-        on: The fit's "validation" or "training" data, or a DataLoader.
+        data: The fit's "validation" or "training" data, or a DataLoader.
         budget_share: The share of the privacy budget that pays for all its releases together.
         every_n_epochs: How often it measures. The noise falls with the square root of this.
         loss_bound: A row's loss is held between 0 and this, or within this pair. Choose it without seeing the data.
@@ -62,7 +62,7 @@ class PrivateMetric(RepeatedRelease):
         | dict[str, Literal["loss"] | Metric]
         | Metric
         | MetricCollection,
-        on: Literal["validation", "training"] | DataLoader = "validation",
+        data: Literal["validation", "training"] | DataLoader = "validation",
         budget_share: float = 0.1,
         every_n_epochs: int = 1,
         loss_bound: float | tuple[float, float] | None = None,
@@ -71,15 +71,15 @@ class PrivateMetric(RepeatedRelease):
         loss: BatchFunction | None = None,
         prefix: str | None = None,
     ) -> None:
-        if not isinstance(on, DataLoader):
-            require_choice("on", on, ("validation", "training"))
+        if not isinstance(data, DataLoader):
+            require_choice("data", data, ("validation", "training"))
         require_choice("logits", logits, (None, False, True))
         for argument, function in (("predict", predict), ("loss", loss)):
             if function is not None and not callable(function):
                 raise PrivacyError(f"`{argument}` must be a function of the module and a batch, but is {function!r}.")
-        self._on = on
+        self._data = data
         if prefix is None:
-            prefix = "private_train_" if on == "training" else "private_val_"
+            prefix = "private_train_" if data == "training" else "private_val_"
         self._formulas = {prefix + name: formula for name, formula in formulas_for(metrics, loss_bound).items()}
         tables = [formula.table for formula in self._formulas.values()]
         classes = next((table.classes for table in tables if isinstance(table, LabelTable)), None)
@@ -105,8 +105,8 @@ class PrivateMetric(RepeatedRelease):
         self.latest = {name: Estimate(*pair) for name, pair in state_dict["latest"].items()}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._on != "training":
-            self._held_out = held_out_loader(trainer, None if self._on == "validation" else self._on)
+        if self._data != "training":
+            self._held_out = held_out_loader(trainer, None if self._data == "validation" else self._data)
             if trainer.enable_validation:
                 rank_zero_warn(_RAW_VALIDATION)
         names = {cell for name, formula in self._formulas.items() for cell in _cells(name, formula.shape)}

@@ -48,7 +48,7 @@ class Noiseless(DPStrategy):
 
 def measure(module, data, metrics, collate=None, callbacks=(), training=None, trainer=None, **options):
     """The values with no noise, and the sum behind them, for a model that does not move."""
-    metric = PrivateMetric(metrics, on=DataLoader(data, batch_size=8, collate_fn=collate), prefix="", **options)
+    metric = PrivateMetric(metrics, data=DataLoader(data, batch_size=8, collate_fn=collate), prefix="", **options)
     trainer = quiet_trainer(Noiseless(), [metric, *callbacks], limit_train_batches=1, **trainer or {})
     trainer.fit(module, DataLoader(training or data, batch_size=1, collate_fn=collate))
     return {name: estimate.value for name, estimate in metric.latest.items()}, trainer.strategy.sums[0]
@@ -191,7 +191,7 @@ def test_it_is_logged_on_its_schedule_and_paid_for_by_more_gradient_noise():
         with Path(logger.log_dir, "metrics.csv").open() as file:
             return list(csv.DictReader(file))
 
-    curve = PrivateMetric("loss", on="training", loss_bound=3, budget_share=0.2, every_n_epochs=2)
+    curve = PrivateMetric("loss", data="training", loss_bound=3, budget_share=0.2, every_n_epochs=2)
     rows, without = run(curve, PrivateMetric(accuracy(), budget_share=0.3)), run()
     assert [row["epoch"] for row in rows if row["private_train_loss"]] == ["1", "3"]
     assert all(float(row[f"{ACCURACY}_error"]) > 0 for row in rows)
@@ -281,7 +281,7 @@ def _fit_on_three_processes(shuffles):
 
     torch.manual_seed(0)
     module, data, sums = Task(mlp()), table(20), []
-    metrics = [PrivateMetric(tm.MulticlassConfusionMatrix(3), on=on) for on in ("validation", "training")]
+    metrics = [PrivateMetric(tm.MulticlassConfusionMatrix(3), data=data) for data in ("validation", "training")]
     trainer = quiet_trainer(Spying(noise_multiplier=1.0), metrics, devices=3)
     held_out = TensorDataset(*(tensor.roll(trainer.global_rank * shuffles, 0) for tensor in data.tensors))
     try:
