@@ -29,7 +29,9 @@ class Effort:
         steps = self.warm_up_steps or (3 if job.device == "cpu" else 60 if job.contender.compiles else 30)
         if not job.contender.is_timed:
             steps = self.memory_steps
-        return Turn(steps, min(1.0, self.seconds / 2), is_warm_up=True)
+        # The CPU records a size only after it has come several times.
+        records_late = job.device == "cpu" and job.contender.compiles
+        return Turn(steps, self.seconds if records_late else min(1.0, self.seconds / 2), is_warm_up=True)
 
     def round(self, batch_size: int) -> Turn:
         return Turn(self.least_steps or max(4, math.ceil(128 / batch_size)), self.seconds / self.rounds)

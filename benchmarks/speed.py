@@ -78,6 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="default: all, but functorch not on CUDA")
+    parser.add_argument("--batch-size", type=int, help="default: each model's own")
     chosen, effort = options.parse(parser)
     names = chosen.contenders or [name for name in CONTENDERS if name != "functorch" or chosen.device == "cpu"]
     if not effort.memory_steps:
@@ -87,7 +88,8 @@ def main() -> None:
     results: dict[str, Row] = {}
     for model in chosen.models:
         started = time.perf_counter()
-        jobs = {name: Job(CONTENDERS[name], model, chosen.size, chosen.device, chosen.data_on_device) for name in names}
+        setting = (model, chosen.size, chosen.device, chosen.data_on_device, chosen.batch_size)
+        jobs = {name: Job(CONTENDERS[name], *setting) for name in names}
         try:
             row = results[model] = race(jobs, effort)
         except ImportError as error:  # the library of one model is missing

@@ -15,6 +15,8 @@ from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients.alone import Alone, loss_in
 from lightning_dp.gradients.branches import Branches, Divergence, PerExample, Randomness
 from lightning_dp.gradients.clipping import ClippedSum, Gradient
+from lightning_dp.gradients.cpu_replay import CpuReplay
+from lightning_dp.gradients.cuda_replay import CudaReplay
 from lightning_dp.gradients.examples import Examples
 from lightning_dp.gradients.isolation import Habits, Isolation, Retry
 from lightning_dp.gradients.replay import Replay, StepInputs
@@ -57,7 +59,8 @@ class Engine:
         def unbranched(examples: Examples, total: ClippedSum) -> list[Gradient]:
             return self._gradients(examples, total, Branches(range(examples.size), None, lambda: None))
 
-        self._replay = Replay(inputs, unbranched)
+        on_cuda = any(parameter.is_cuda for parameter in self._model.parameters())
+        self._replay = (CudaReplay if on_cuda else CpuReplay)(inputs, unbranched)
 
     def accumulate(self, groups: Iterable[Group], total: ClippedSum, keep_state: bool = True) -> None:
         """Add one logical batch to `total`."""

@@ -84,6 +84,10 @@ class Examples:
         structure = flatten(batch, leaves)
         return cls(structure, tuple(leaf.unsqueeze(1) for leaf in leaves), size)
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [column for column in self.columns if isinstance(column, Tensor)]
+
     def batch(self, leaf: Callable[[Any], Any]) -> Any:
         """What user code is given, with `leaf` choosing what stands for each column."""
         return rebuild(self.structure, map(leaf, self.columns))

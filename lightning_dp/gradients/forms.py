@@ -24,6 +24,9 @@ class Norms(NamedTuple):
     #: The size of the terms that were added up to get `squared`, if they can cancel. Rounding error scales with it.
     terms: Tensor | None = None
 
+    def select(self, rows: slice) -> "Norms":
+        return Norms(self.squared[rows], None if self.terms is None else self.terms[rows])
+
     @classmethod
     def joined(cls, parts: "list[Norms]") -> "Norms":
         """The examples of each part in turn."""

@@ -3,16 +3,18 @@
 import contextlib
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch._C import _functorch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map", "tree_map_only"]
 
 functorch: Any = _functorch
 
@@ -80,6 +82,26 @@ def view_base(tensor: Tensor) -> Tensor | None:
 def storage_users(tensor: Tensor) -> int:
     """Rises by one for each tensor that shares this memory."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def memory_of(tensor: Tensor) -> Hashable:
+    """Equal for tensors that share memory. It lets the memory be freed, yet never equals that of a later tensor."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def written_by(operation: Any, args: tuple, kwargs: dict) -> list[Tensor]:
+    """The tensors that an ATen operation changes, going by its schema."""
+    if not operation._schema.is_mutable:
+        return []
+    declared = operation._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    written = [given.get(argument.name) for argument in declared if argument.is_write]
+    return [tensor for tensor in tree_leaves(written) if tensor is not None]
+
+
+def without_autograd() -> contextlib.AbstractContextManager[None]:
+    """Quicker than `no_grad`, since views and writes are not tracked either."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def has_backward_hooks(owner: Tensor | torch.nn.Module) -> bool:

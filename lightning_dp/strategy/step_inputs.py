@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_dp.gradients import replay
 from lightning_dp.gradients.branches import Lazy
 from lightning_dp.gradients.torch_internals import is_mapped, version
 from lightning_dp.strategy.user_step import UserStep
@@ -48,6 +48,7 @@ class WatchedInputs:
 
     def __init__(self, trainer: Trainer, step: UserStep) -> None:
         self._trainer, self._step = trainer, step
+        self._device_type = trainer.strategy.root_device.type
         self._trainer_reads: set[str] = set()
         self._reads_index = False
         #: Counts passes that drew Python or NumPy random numbers, or wrote attributes. A replay would do neither.
@@ -59,7 +60,7 @@ class WatchedInputs:
             self._trainer.lightning_module,
             *(getattr(self._trainer, n) for n in sorted(self._trainer_reads)),
         ):
-            _describe(value, key, _DEPTH, set())
+            _describe(value, key, _DEPTH, set(), self._device_type)
         return key
 
     @contextlib.contextmanager
@@ -80,20 +81,15 @@ class WatchedInputs:
 
     def _side_effects(self) -> list[Any]:
         state: list[Any] = [random.getstate(), repr(np.random.get_state(legacy=False))]
-        _describe(self._trainer.lightning_module, state, _DEPTH, set())
+        _describe(self._trainer.lightning_module, state, _DEPTH, set(), self._device_type)
         return state
 
 
-def _describe(value: Any, key: list[Any], depth: int, seen: set[int]) -> None:
+def _describe(value: Any, key: list[Any], depth: int, seen: set[int], device_type: str) -> None:
     if type(value) in _SCALARS:
         key.append(value if value == value else "nan")
     elif issubclass(type(value), Tensor):
-        # A graph reads a GPU tensor's memory afresh, but takes a CPU tensor's value once.
-        key += (
-            [None]
-            if is_mapped(value)
-            else [value.data_ptr(), value.requires_grad, replay.can_record(value) or version(value)]
-        )
+        key.append(_tensor_state(value, device_type))
     elif isinstance(value, np.ndarray | np.generic):
         key.append(value.tobytes() if value.size <= _LONG else id(value))
     elif id(value) in seen or isinstance(value, Metric):  # a metric does nothing inside a step
@@ -103,13 +99,21 @@ def _describe(value: Any, key: list[Any], depth: int, seen: set[int]) -> None:
         key.append(id(value))
         for name, item in vars(value).items():
             if name not in _SKIPPED:
-                _describe(item, key, _DEPTH, seen)
+                _describe(item, key, _DEPTH, seen, device_type)
     elif isinstance(value, dict | list | tuple):
         key.append(len(value))
         for item in (value.values() if isinstance(value, dict) else value) if depth and len(value) <= _LONG else ():
-            _describe(item, key, depth - 1, seen)
+            _describe(item, key, depth - 1, seen, device_type)
     elif callable(value) or not hasattr(value, "__dict__"):
         key.append(getattr(value, "__code__", type(value)))
     else:
         seen.add(id(value))
-        _describe(vars(value), key, depth, seen)
+        _describe(vars(value), key, depth, seen, device_type)
+
+
+def _tensor_state(tensor: Tensor, device_type: str) -> Any:
+    if is_mapped(tensor):
+        return None
+    place = (tensor.data_ptr(), tensor.stride()) if tensor.layout is torch.strided else id(tensor)
+    # A graph reads its own device's memory afresh, but takes any other tensor's value once.
+    return place, tensor.shape, tensor.requires_grad, tensor.device.type == device_type or version(tensor)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dp import AdaptiveClipping, DPStrategy
-from lightning_dp.gradients import ClippedSum, kernels, replay
+from lightning_dp.gradients import ClippedSum, cuda_replay, engine, kernels
 from lightning_dp.mechanism import SecretRandom
 from tests.gradients.test_layers import LAYERS, wavy_loss
 from tests.gradients.test_stock_models import MODELS
@@ -57,9 +57,10 @@ def replays(monkeypatch):
 
         return SimpleNamespace(replay=run)
 
-    monkeypatch.setattr(replay, "can_record", lambda tensor: True)
-    monkeypatch.setattr(replay, "_without_waiting_for_the_device", contextlib.nullcontext)
-    monkeypatch.setattr(replay.Replay, "_record", record)
+    monkeypatch.setattr(engine, "CpuReplay", cuda_replay.CudaReplay)
+    monkeypatch.setattr(cuda_replay.CudaReplay, "device_type", "cpu")
+    monkeypatch.setattr(cuda_replay, "_without_waiting_for_the_device", contextlib.nullcontext)
+    monkeypatch.setattr(cuda_replay.CudaReplay, "_record", record)
     return sizes
 
 
