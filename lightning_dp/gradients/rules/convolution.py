@@ -17,6 +17,7 @@ from lightning_dp.gradients.tape import Tape
 
 # Patches repeat each pixel, so they are cut for this many numbers at a time.
 _PATCH_BUDGET = {"cpu": 1 << 20, "other": 1 << 26}
+_SHORT_ROW = 32
 
 
 @dataclass
@@ -33,15 +34,24 @@ class Patches(Form):
 
     def _outer(self) -> Outer:
         """With the weight's columns in the order (*kernel, channel), in which patches are quick to copy."""
-        size, kernel = len(self.grad), self.weight_shape[2:]
+        size, kernel, rank = len(self.grad), self.weight_shape[2:], len(self.stride)
         windows = self.images.flatten(0, 1).movedim(1, -1)
         if any(self.padding):
             windows = F.pad(windows, [0, 0] + [pad for pad in reversed(self.padding) for _ in "lr"])
-        for axis, (width, stride, gap) in enumerate(zip(kernel, self.stride, self.dilation, strict=True), start=1):
-            windows = windows.unfold(axis, gap * (width - 1) + 1, stride)[..., ::gap]
+        for axis in range(rank, 0, -1):
+            width, stride, gap = kernel[axis - 1], self.stride[axis - 1], self.dilation[axis - 1]
+            windows = windows.unfold(axis, gap * (width - 1) + 1, stride)[..., ::gap].movedim(-1, rank + 1)
             windows = windows.narrow(axis, 0, self.grad.shape[axis + 2])
-        patches = windows.movedim(len(kernel) + 1, -1).reshape(size, -1, math.prod(self.weight_shape[1:]))
+            if axis == rank > 1 and self._has_short_rows():
+                # Cut into strips first. The rows of a patch then follow each other, and are copied as one run.
+                windows = windows.transpose(axis - 1, axis).contiguous().transpose(axis - 1, axis)
+        patches = windows.reshape(size, -1, math.prod(self.weight_shape[1:]))
         return Outer(self.grad.movedim(2, -1).reshape(size, -1, self.weight_shape[0]), patches)
+
+    def _has_short_rows(self) -> bool:
+        """The CPU copies a few numbers at a time slowly, as in a first layer with one or three channels."""
+        overlap = self.weight_shape[-2] > self.stride[-2]
+        return self.grad.is_cpu and overlap and self.weight_shape[1] * self.weight_shape[-1] <= _SHORT_ROW
 
     def _in_parts(self) -> Iterator[tuple[slice, Outer]]:
         patch_numbers = self._positions() * math.prod(self.weight_shape[1:])
