@@ -16,15 +16,18 @@ from torch import Tensor, nn
 from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients.alone import Alone, loss_in
 from lightning_dp.gradients.arithmetic import ieee_float32, precise
+from lightning_dp.gradients.branches import Randomness
 from lightning_dp.gradients.engine import plain_gradient
 from lightning_dp.gradients.seeding import seeded
 from lightning_dp.gradients.state import StateGuard
-from lightning_dp.gradients.torch_internals import plain_execution, replaced
+from lightning_dp.gradients.torch_internals import plain_execution, replaced, tree_leaves
 
 _SKETCH = 1021
 # A step may initialise a weight from its batch. Copies of the largest would double the run's peak memory.
 _LARGEST_WATCHED = 1 << 22
 _DIVISIONS = {"truediv", "itruediv", "idiv", "div", "divide", "true_divide"}
+_DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout}
+_DRAWS = {"rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "normal", "uniform", "bernoulli"}
 
 
 class _Additive(Alone):
@@ -37,10 +40,16 @@ class _Additive(Alone):
         self.rounding = 1e-5 if device.type == "cpu" else 1e-3
         #: Off where losses are compared, since a divisor may be the very counter that is looked for.
         self.drops_divisors = True
+        #: Whether this batch has been cut to a shape that depends on its values.
+        self.has_selected = False
 
     def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
-        if func is F.dropout:
+        name = getattr(func, "__name__", "").strip("_")
+        if func in _DROPOUTS:
             return args[0]
+        if self.has_selected and name in _DRAWS:
+            return self._constant_draw(func, args, kwargs)
+        self.has_selected |= _selects(name, args)
         if kwargs.get("scale_grad_by_freq"):  # counted within each example, it still does its job
             kwargs = {**kwargs, "scale_grad_by_freq": False}
         elif kwargs.get("reduction") == "mean":
@@ -51,7 +60,7 @@ class _Additive(Alone):
             return args[0].nansum()
         elif func is F.rrelu:  # it draws only for negative inputs, so one example shifts the others' random numbers
             kwargs = {**kwargs, "training": False}
-        elif self.drops_divisors and getattr(func, "__name__", "").strip("_") in _DIVISIONS and _is_normaliser(*args):
+        elif self.drops_divisors and name in _DIVISIONS and _is_normaliser(*args):
             return args[0]
         with torch.autocast(self._device.type, enabled=False):
             output = func(*args, **kwargs)
@@ -59,10 +68,24 @@ class _Additive(Alone):
             self.rounding = max(self.rounding, 8 * torch.finfo(output.dtype).eps)
         return output
 
+    def _constant_draw(self, func: Any, args: tuple, kwargs: dict) -> Tensor:
+        """After `x[mask]`, which numbers an example draws would depend on how many rows the others kept."""
+        randomness = Randomness(self._device)
+        output = func(*args, **kwargs)
+        randomness.restore()
+        output.detach().fill_(0.5)
+        return output
+
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is F.cross_entropy or func is F.nll_loss:
             return self.run(func, args, kwargs or {})
         return super().__torch_function__(func, types, args, kwargs)
+
+
+def _selects(name: str, args: tuple) -> bool:
+    if name == "getitem":
+        return any(isinstance(index, Tensor) and index.dtype is torch.bool for index in tree_leaves(args[1]))
+    return name in ("masked_select", "nonzero", "argwhere") or (name == "where" and len(args) == 1)
 
 
 def _is_normaliser(numerator: Any = None, denominator: Any = None) -> bool:
@@ -97,6 +120,7 @@ class Rehearsal:
                 parameter.grad = None
 
     def _run(self, rows: Sequence[int], seed: int) -> Any:
+        self.mode.has_selected = False
         with seeded(seed, self._parameters[0].device), self.mode:
             return self._step(rows)
 

@@ -48,6 +48,20 @@ LOSSES = {
     ),
     "ranking": lambda net, batch: F.margin_ranking_loss(net(batch[0]), batch[0][:, :3], batch[0][:, 1:].sign(), 2.0),
     "soft margin": lambda net, batch: F.soft_margin_loss(net(batch[0]), batch[0][:, :3].sign(), reduction="none"),
+    "triplet": lambda net, batch: nn.TripletMarginLoss(swap=True)(*(net(batch[0].roll(k, 1)) for k in range(3))),
+    "triplet, several rows each": lambda net, batch: F.triplet_margin_loss(
+        *(net(torch.cat([batch[0], -batch[0]]).roll(k, 1)) for k in range(3))
+    ),
+    "multi-class margin": lambda net, batch: F.multi_margin_loss(
+        net(batch[0]), batch[1], p=2, weight=CLASS_WEIGHTS.to(batch[0].dtype)
+    ),
+    "multi-label margin": lambda net, batch: F.multilabel_margin_loss(
+        net(batch[0]), F.pad(batch[1][:, None], (0, 2), value=-1), reduction="sum"
+    ),
+    "Gaussian": lambda net, batch: F.gaussian_nll_loss(net(batch[0]), batch[0][:, :3], net(-batch[0])[:, 0].exp()),
+    "Gaussian, learnt variance": lambda net, batch: F.gaussian_nll_loss(
+        net(batch[0]), batch[0][:, :3], net[2].bias.exp().expand(len(batch[0]), 3)
+    ),
     "L2 term": lambda net, batch: classify(net, batch) + 0.1 * l2(net),
     "L2 terms, one by one": l2_added_one_by_one,
     "L2 term alone": lambda net, batch: l2(net),
@@ -139,6 +153,25 @@ def test_a_loss_with_its_own_noise_is_not_taken_for_coupled():
     trainer = quiet_trainer()
     trainer.fit(Task(mlp(), variational), DataLoader(table(), batch_size=16))
     assert trainer.strategy.report().steps == 4
+
+
+@pytest.mark.filterwarnings("ignore:Private gradients are exact but fall back")
+@pytest.mark.parametrize(
+    "noise", [torch.randn_like, lambda x: torch.rand(x.shape), lambda x: torch.distributions.Normal(x, 1).rsample()]
+)
+def test_noise_on_selected_rows_is_not_taken_for_coupling_and_does_not_hide_it(noise):
+    def denoising(net, batch):
+        kept = net(batch[0])[batch[1] > 0]
+        return (kept + noise(kept)).square().sum()
+
+    def coupled(net, batch):
+        return denoising(net, batch) + mixup(net, batch)
+
+    trainer = quiet_trainer()
+    trainer.fit(Task(mlp(), denoising), DataLoader(table(), batch_size=16))
+    assert trainer.strategy.report().steps == 4
+    with pytest.raises(PrivacyError, match="couples examples"):
+        quiet_trainer().fit(Task(mlp(), coupled), DataLoader(table(), batch_size=16))
 
 
 MASKED_MEANS = {

@@ -17,7 +17,7 @@ from lightning_dp.gradients.tape import Tape
 def _classification_loss(
     loss: Callable[..., Tensor], tape: Tape, input: Tensor, target: Tensor, *, reduction: str, **options: Any
 ) -> Any:
-    if not all_shared(options["weight"]) or options["size_average"] is not None or options["reduce"] is not None:
+    if not all_shared(options["weight"]) or _has_legacy_reduction(options):
         return NotImplemented
     scores, targets = tape.whole(input), tape.whole(target)
     rows = (scores, targets) if input.dim() == 1 else (scores.flatten(0, 1), targets.flatten(0, 1))
@@ -29,9 +29,7 @@ def _classification_loss(
     else:
         each = loss(*rows, reduction="none", **options)
     each = each if input.dim() == 1 else each.unflatten(0, scores.shape[:2])
-    if reduction != "none":  # a mean over class indices has been rewritten as a sum by now
-        each = getattr(each.reshape(tape.size, -1), reduction)(1)
-    return tape.mapped(each)
+    return _reduced(tape, each, reduction)  # a mean over class indices has been rewritten as a sum by now
 
 
 RULES.update({loss: partial(_classification_loss, loss) for loss in (F.cross_entropy, F.nll_loss)})
@@ -39,17 +37,48 @@ RULES.update({loss: partial(_classification_loss, loss) for loss in (F.cross_ent
 
 def _pointwise_loss(loss: Callable[..., Tensor], tape: Tape, *operands: Any, reduction: str, **options: Any) -> Any:
     """For losses that vmap has no rule for."""
-    if options["size_average"] is not None or options["reduce"] is not None:
-        return NotImplemented
-    if not operands[0].dim() or any(operand.shape != operands[0].shape for operand in operands):
+    if _has_legacy_reduction(options) or not operands[0].dim() or any(t.shape != operands[0].shape for t in operands):
         return NotImplemented
     each = loss(*map(tape.whole, operands), reduction="none", **options)
     if reduction == "batchmean":
         return tape.mapped(each.flatten(1).sum(1) / len(operands[0]))
-    return tape.mapped(each if reduction == "none" else getattr(each.flatten(1), reduction)(1))
+    return _reduced(tape, each, reduction)
 
 
 RULES.update({loss: partial(_pointwise_loss, loss) for loss in (F.kl_div, F.margin_ranking_loss, F.soft_margin_loss)})
+
+
+def _row_loss(loss: Callable[..., Tensor], tape: Tape, *operands: Any, reduction: str, **options: Any) -> Any:
+    """The same, for losses that take each row of their operands as a whole."""
+    first, weight = operands[0], options.get("weight")
+    if _has_legacy_reduction(options) or not all_shared(weight) or (weight is not None and weight.requires_grad):
+        return NotImplemented
+    if first.dim() < 2 or any(operand.shape[:1] != first.shape[:1] for operand in operands):
+        return NotImplemented
+    each = loss(*(tape.whole(operand).flatten(0, 1) for operand in operands), reduction="none", **options)
+    return _reduced(tape, each.unflatten(0, (tape.size, len(first))), reduction)
+
+
+_ROW_LOSSES = (F.triplet_margin_loss, F.multi_margin_loss, F.multilabel_margin_loss)
+RULES.update({loss: partial(_row_loss, loss) for loss in _ROW_LOSSES})
+
+
+@rule(F.gaussian_nll_loss)
+def gaussian_nll_loss(tape: Tape, input: Tensor, target: Tensor, var: Any, *, reduction: str, **options: Any) -> Any:
+    """It looks for negative variances, which vmap does not allow."""
+    if not input.dim() or target.shape != input.shape or not isinstance(var, Tensor):
+        return NotImplemented
+    inputs, targets, variances = map(tape.whole, (input, target, var))
+    return _reduced(tape, F.gaussian_nll_loss(inputs, targets, variances, reduction="none", **options), reduction)
+
+
+def _has_legacy_reduction(options: dict[str, Any]) -> bool:
+    return options["size_average"] is not None or options["reduce"] is not None
+
+
+def _reduced(tape: Tape, each: Tensor, reduction: str) -> Tensor:
+    """Within each example."""
+    return tape.mapped(each if reduction == "none" else getattr(each.reshape(tape.size, -1), reduction)(1))
 
 
 def _pool(pool: Callable[..., Any], rank: int, tape: Tape, input: Tensor, *args: Any, **kwargs: Any) -> Any:
