@@ -113,6 +113,11 @@ class PaymentData(L.LightningDataModule):
         return DataLoader(dataset, batch_size=self.batch_size or math.ceil(shared), shuffle=True)
 
     def val_dataloader(self) -> list[DataLoader]:
+        assert self.trainer is not None
+        if self.unit and "validation" in self.records and self.trainer.lightning_module.validates_privately:
+            records = self.records["validation"]
+            units = PrivacyUnits(self._rows(records), records.units, name=self.unit)
+            return [DataLoader(units, math.ceil(EVALUATION_BATCH * len(units) / len(records.units)))]
         return self._evaluation_loaders("validation")
 
     def test_dataloader(self) -> list[DataLoader]:

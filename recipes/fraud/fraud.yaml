@@ -17,6 +17,7 @@ model:
   init_args:
     learning_rate: 0.1
     positive_weight: 5.0  # fixed beforehand, since the class counts are private
+    private_metrics: null  # training or validation logs noised figures on that data, within ε
 
 trainer:
   max_epochs: 20

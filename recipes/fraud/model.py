@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lightning_dp import is_private, private_mean
 from lightning_dp.tables.records import MissingHeaderError
 
-from ..base import RecipeModule
+from ..base import PrivateMetrics, RecipeModule
 from ..errors import RecipeError, require
 from .columns import ROW_IDS
 from .files import Table, read_file
@@ -41,8 +41,10 @@ class FraudDetector(RecipeModule):
         scaling_budget_share: The share of the privacy budget that pays for the columns' centres and spreads. By
             default from 0.03 to 0.3, more for few units and many columns.
         synthetic: Whether the payments are synthetic. `lightning-dp run` takes it from the data module.
+        private_metrics: `training` or `validation` logs noised figures on that data, for a tenth of the budget.
     """
 
+    private_figure = "auroc"
     schema: Schema
     scaling: Scaling
 
@@ -54,6 +56,7 @@ class FraudDetector(RecipeModule):
         shrinkage: float = 1.5,
         scaling_budget_share: float | None = None,
         synthetic: bool = False,
+        private_metrics: PrivateMetrics = None,
     ) -> None:
         super().__init__()
         for name, value in (("learning_rate", learning_rate), ("positive_weight", positive_weight)):
@@ -110,6 +113,10 @@ class FraudDetector(RecipeModule):
         logits = self(numbers, buckets) + math.log(self.positive_weight)
         losses = F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
         return (losses * weights * (labels + (1 - labels) / self.positive_weight)).mean()
+
+    def scores(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        numbers, buckets, labels, _ = batch
+        return self(numbers, buckets), labels
 
     def validation_step(self, batch: Batch) -> None:
         numbers, buckets, labels, _ = batch

@@ -17,6 +17,7 @@ model:
     deskew: true  # centre each image and take out its slant
     learning_rate: 0.05
     centre_budget_share: 0.02
+    private_metrics: null  # training or validation logs noised figures on that data, within ε
 
 trainer:
   max_epochs: 20

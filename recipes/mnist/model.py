@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_dp import is_private, private_mean
 
-from ..base import RecipeModule
+from ..base import PrivateMetrics, RecipeModule
 from ..errors import require
 from .archives import read_unlabelled
 from .framing import deskew, frame
@@ -39,12 +39,18 @@ class DigitClassifier(RecipeModule):
         deskew: Centre each image and take out its slant. Turn it off where position or slant tells classes apart.
         learning_rate: For Adam. It falls linearly to zero.
         centre_budget_share: The share of the privacy budget that pays for the mean feature vector.
+        private_metrics: `training` or `validation` logs noised figures on that data, for a tenth of the budget.
     """
 
     centre: torch.Tensor
 
     def __init__(
-        self, classes: int = 10, deskew: bool = True, learning_rate: float = 0.05, centre_budget_share: float = 0.02
+        self,
+        classes: int = 10,
+        deskew: bool = True,
+        learning_rate: float = 0.05,
+        centre_budget_share: float = 0.02,
+        private_metrics: PrivateMetrics = None,
     ) -> None:
         super().__init__()
         require(2 <= classes <= 1000, "model.classes", classes, "from 2 to 1,000")
@@ -88,6 +94,10 @@ class DigitClassifier(RecipeModule):
     def training_step(self, batch: Batch) -> torch.Tensor:
         features, labels = batch
         return F.cross_entropy(self(features), labels)
+
+    def scores(self, batch: Batch) -> Batch:
+        features, labels = batch
+        return self(features), labels
 
     def validation_step(self, batch: Batch) -> None:
         features, labels = batch

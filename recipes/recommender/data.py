@@ -126,6 +126,8 @@ class RatingsData(L.LightningDataModule):
         return DataLoader(units, batch_size=batch_size, shuffle=True)
 
     def val_dataloader(self) -> list[DataLoader]:
+        if self.trainer and self.trainer.lightning_module.validates_privately and self.in_validation.any():
+            return [self.examples.questions(self.in_validation, self.in_training, by_user=True)]
         return self._questions(self.in_validation)
 
     def test_dataloader(self) -> list[DataLoader]:

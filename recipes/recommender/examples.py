@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
+from lightning_dp import PrivacyUnits
 from lightning_dp.tables.spellings import plain_id
 
 from .items import ItemSpace
@@ -68,7 +69,7 @@ class Examples:
         positions[(heights.cumsum() - heights).repeat(counts) + row, column] = order
         return positions, users.repeat(heights)
 
-    def questions(self, asked: np.ndarray, known: np.ndarray, processes: int = 1) -> DataLoader:
+    def questions(self, asked: np.ndarray, known: np.ndarray, processes: int = 1, by_user: bool = False) -> DataLoader:
         """Batches of `Questions` on the `asked` ratings, with histories made of the `known` ones."""
         positions, users = self.rows(asked)
         order = self._by_user(known)
@@ -76,6 +77,9 @@ class Examples:
         # Evenly spaced through a history that is too long, so that the work grows in line with the ratings.
         histories = [order[a : b : max(1, -(-(b - a) // MAX_HISTORY))] for a, b in zip(starts, ends, strict=True)]
         pairs = sorted(zip(positions, histories, strict=True), key=lambda pair: len(pair[1]))
+        if by_user:
+            units = PrivacyUnits(pairs, [int(self.users[row[0]]) for row, _ in pairs], name="user")
+            return DataLoader(units, batch_size=QUESTION_BATCH, collate_fn=self._collate)
         # Left uneven, the distributed sampler would fill up with rows that then count twice.
         pairs += [(np.full(ROW_WIDTH, -1), order[:0])] * (-len(pairs) % processes)
         return DataLoader(pairs, batch_size=QUESTION_BATCH, collate_fn=self._collate)  # type: ignore[arg-type]

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
-from ..base import RecipeModule
+from ..base import PrivateMetrics, RecipeModule
 from ..errors import RecipeError, require
 from .data import RatingsData
 from .examples import Examples, Questions, Rated
@@ -37,11 +37,14 @@ class Recommender(RecipeModule):
         learning_rate: For the items' terms. By default 0.4/√steps, so that the noise they gather does not depend on
             the length of the run.
         shrinkage: The L2 penalty on an item's term, against the summed loss of its ratings.
+        private_metrics: `training` or `validation` logs noised figures on that data, for a tenth of the budget.
     """
 
     network: LikeNetwork
 
-    def __init__(self, learning_rate: float | None = None, shrinkage: float = 0.8) -> None:
+    def __init__(
+        self, learning_rate: float | None = None, shrinkage: float = 0.8, private_metrics: PrivateMetrics = None
+    ) -> None:
         super().__init__()
         require(learning_rate is None or 0 < learning_rate < math.inf, "model.learning_rate", learning_rate, "above 0")
         require(0 <= shrinkage < math.inf, "model.shrinkage", shrinkage, "at least 0")
@@ -62,6 +65,10 @@ class Recommender(RecipeModule):
         losses = F.binary_cross_entropy_with_logits(prediction.affinity, degree, reduction="none")
         calibration = F.binary_cross_entropy_with_logits(prediction.logit, liked, reduction="none")
         return ((losses + CALIBRATION_WEIGHT * calibration) * ~rated.margins.isnan() * weights[:, None]).sum()
+
+    def scores(self, batch: Questions | list[Tensor]) -> tuple[Tensor, Tensor]:
+        asked, history = (batch.asked, batch.history) if isinstance(batch, Questions) else [Rated(*batch[:-1])] * 2
+        return self.network(asked, history).logit, (asked.margins >= 0).long().masked_fill(asked.margins.isnan(), -1)
 
     def validation_step(self, batch: Questions) -> None:
         real = batch.positions >= 0

@@ -17,6 +17,7 @@ model:
   init_args:
     learning_rate: null  # 0.4 / √steps
     shrinkage: 0.8
+    private_metrics: null  # training or validation logs noised figures on that data, within ε
 
 trainer:
   max_epochs: 40

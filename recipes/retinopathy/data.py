@@ -107,6 +107,8 @@ class FundusData(L.LightningDataModule):
             if name == "training" and self.unit == "patient":
                 self.datasets[name] = PrivacyUnits(rows, patients, name="patient")
                 self.unit_features = _mean_by(patients, features)
+            elif name == "validation" and self.unit == "patient" and model.validates_privately:
+                self.datasets[name] = PrivacyUnits(rows, patients, name="patient")
             elif name == "training":
                 self.unit_features = features
         if self.batch_size is None:

@@ -14,7 +14,7 @@ from torch import nn
 
 from lightning_dp import fix_model, is_private, private_mean
 
-from ..base import RecipeModule
+from ..base import PrivateMetrics, RecipeModule
 from ..errors import require
 from .backbones import DINOV2_SMALL, SMALL_CNN, Backbone
 from .features import ImageFiles, embed_all
@@ -49,6 +49,7 @@ class RetinopathyClassifier(RecipeModule):
         centre_budget_share: The share of the privacy budget that pays for the mean feature vector.
         specificity: The specificity at which sensitivity is reported.
         synthetic: Whether the images are synthetic. `lightning-dp run` takes it from the data module.
+        private_metrics: `training` or `validation` logs noised figures on that data, for a tenth of the budget.
     """
 
     centre: torch.Tensor
@@ -66,6 +67,7 @@ class RetinopathyClassifier(RecipeModule):
         centre_budget_share: float = 0.15,
         specificity: float = 0.9,
         synthetic: bool = False,
+        private_metrics: PrivateMetrics = None,
     ) -> None:
         super().__init__()
         if backbone is None:
@@ -144,6 +146,10 @@ class RetinopathyClassifier(RecipeModule):
         logits = self(inputs)
         targets = (grades[:, None] >= self.thresholds).to(logits.dtype)
         return (F.binary_cross_entropy_with_logits(logits, targets, reduction="none") * self.loss_weights).sum(1).mean()
+
+    def scores(self, batch: Batch) -> Batch:
+        inputs, grades = batch
+        return self(inputs)[:, REFERABLE_GRADE - 1], (grades >= REFERABLE_GRADE).long()
 
     def validation_step(self, batch: Batch) -> None:
         inputs, grades = batch

@@ -14,6 +14,7 @@ model:
   class_path: lightning_dp.recipes.retinopathy.RetinopathyClassifier
   init_args:
     learning_rate: 0.02
+    private_metrics: null  # training or validation logs noised figures on that data, within ε
 
 trainer:
   max_epochs: 20

@@ -19,6 +19,7 @@ model:
     learning_rate: 0.06
     centre_budget_share: 0.15
     specificity: 0.9  # where sensitivity is reported
+    private_metrics: null  # training or validation logs noised figures on that data, within ε
 
 trainer:
   max_epochs: 20
