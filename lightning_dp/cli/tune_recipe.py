@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import math
 import shlex
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import lightning as L
 import yaml
 
 from lightning_dp import recipes
+from lightning_dp.accounting.dataset_ledger import DatasetLedger
 from lightning_dp.cli.config import RecipeCLI
 from lightning_dp.cli.folder import RunFolder
 from lightning_dp.cli.privacy_options import PrivacyOptions
@@ -23,6 +25,8 @@ from lightning_dp.tuning.sweep.goal import Goal
 from lightning_dp.tuning.sweep.workflow import BEST_CONFIG, FILES, sweep
 
 VALIDATION_FRACTION = 0.2
+SYNTHETIC_SHARE = 0.25
+_SIZE_KEY = "data.init_args.synthetic_size"
 _FRACTION_KEY = "data.init_args.validation_fraction"
 
 
@@ -41,14 +45,14 @@ def tune_recipe(config: Path, overrides: list[str], args: argparse.Namespace) ->
                 data = digest(_data_files(parts.written, args.out, experiment.ledger))
             else:
                 data = digest_of_loaders(trainer)
-            return {"config": digest(parts.written), "data": data}
+            return {"config": digest([parts.written, parts.config.get(_SIZE_KEY)]), "data": data}
 
         try:
             tuning = sweep(experiment, goal, args.out, identify, parts.written)
         except KeyboardInterrupt:
             print("\nInterrupted. The same command resumes the search.", file=sys.stderr)
             raise
-    run = ["lightning-dp", "run", str(args.out / BEST_CONFIG), *([f"--ledger={args.ledger}"] if args.ledger else [])]
+    run = ["lightning-dp", "run", str(args.out / BEST_CONFIG)]
     print(f"\n{tuning}\n\nWrote {args.out / 'report.html'}. Train the winning config with: {shlex.join(run)}")
 
 
@@ -65,6 +69,9 @@ class _Parts(RecipeCLI):
         self.written: dict[str, Any] = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
         if self.config.get(_FRACTION_KEY) == 0:
             self.config[_FRACTION_KEY] = VALIDATION_FRACTION
+        # A search on synthetic data only shows the workflow, so it should not take long.
+        if self.config.get(_SIZE_KEY) and not any("synthetic_size" in argument for argument in self.arguments):
+            self.config[_SIZE_KEY] = math.ceil(self.config[_SIZE_KEY] * SYNTHETIC_SHARE)
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         place_in_run(self.config_init["trainer"])
@@ -85,10 +92,10 @@ def _is_built_in(part: object) -> bool:
     return type(part).__module__.startswith(f"{recipes.__name__}.")
 
 
-def _data_files(config: dict[str, Any], out: Path, ledger: Path | None) -> list[tuple[str, Path]]:
+def _data_files(config: dict[str, Any], out: Path, ledger: DatasetLedger | None) -> list[tuple[str, Path]]:
     """The files that a recipe may read. What a search writes is not among them, even in the same folder."""
     settings = config["data"]["init_args"]
     roots = [Path(settings[key]) for key in ("path", "catalogue") if settings.get(key)]
-    own = [path.resolve() for path in (ledger, *(out / name for name in FILES)) if path]
+    own = [path.resolve() for path in (ledger and ledger.path, *(out / name for name in FILES)) if path]
     files = (file for root in roots for file in (root, *sorted(root.rglob("[!.]*"))) if file.is_file())
     return [(str(file), file) for file in files if not any(map(file.resolve().is_relative_to, own))]

@@ -52,8 +52,8 @@ def mean_cosines(clipped: Tensor, exact: Tensor, noise: Tensor) -> Tensor:
         draw = torch.randn(len(exact), generator=generator).double()
         along = clipped @ exact + noise * (draw @ exact)
         squared = clipped @ clipped + 2 * noise * (draw @ clipped) + noise**2 * (draw @ draw)
-        cosines.append(along / (squared.sqrt() * exact.norm()))
-    return torch.stack(cosines).nan_to_num(0, 0, 0).clamp(-1, 1).mean(dim=0)
+        cosines.append(along / (squared.sqrt() * exact.norm()).clamp(min=torch.finfo().tiny))
+    return torch.stack(cosines).clamp(-1, 1).mean(dim=0)
 
 
 class _Recorder(L.Callback):
@@ -84,12 +84,10 @@ class _Probe(L.Callback):
 
     def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
         self.gradients.append(torch.cat([p.grad.flatten().cpu() for p in pl_module.parameters() if p.grad is not None]))
-        if len(self.gradients) == len(self._weights):
-            raise Enough
-
-    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         report = trainer.strategy.report()  # type: ignore[attr-defined]
         self.batch_size = report.sample_rate * report.units
+        if len(self.gradients) == len(self._weights):
+            raise Enough
 
 
 def _around(value: float, factors: tuple[float, ...]) -> list[float]:

@@ -10,15 +10,17 @@ from typing import Any, TypeVar
 from unittest import mock
 
 import lightning as L
-from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelSummary, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_dp.accounting import Budget
-from lightning_dp.callbacks import PerSampleGradients, PrivacyBudget
+from lightning_dp.accounting.dataset_ledger import DatasetLedger
+from lightning_dp.callbacks import AugmentationMultiplicity, PerSampleGradients, PrivacyBudget
 from lightning_dp.callbacks.base import PrivacyCallback
+from lightning_dp.callbacks.gradient_diagnostics import GradientDiagnostics
 from lightning_dp.errors import PrivacyError
 from lightning_dp.strategy import DPStrategy
 from lightning_dp.tuning.learning_rate import LearningRate, Schedule
@@ -81,11 +83,28 @@ class Experiment:
         #: Those that the search leaves alone.
         self.callbacks = [callback for callback in given if callback not in (budget, rate)]
         self.budget: Budget = budget.budget
-        self.ledger: Path | None = ledger or getattr(budget, "ledger", None)
+        self.ledger = budget.ledger if ledger is None else DatasetLedger(ledger)
+        if self.budget.phases and not self.options.get("max_epochs"):
+            self.options["max_epochs"] = sum(phase.epochs for phase in self.budget.phases)
+        if max(self.options.get("max_epochs") or -1, self.options.get("max_steps") or -1) < 1:
+            raise PrivacyError("The noise depends on the length of a run. Set `max_epochs` or `max_steps`.")
         self.start = Candidate(float(self.settings.max_grad_norm), rate.factor, rate.schedule)
 
     def budget_arguments(self, epsilon: float) -> dict[str, Any]:
-        return {"epsilon": epsilon, "delta": self.budget.delta, "reserve": self.budget.reserve}
+        """Those of a `PrivacyBudget`, in plain types. Phases keep their shares."""
+        budget = self.budget
+        phases = [
+            {"epsilon": phase.epsilon * epsilon / budget.epsilon, "epochs": phase.epochs, "unfreeze": [*phase.unfreeze]}
+            for phase in budget.phases
+        ]
+        ledger = self.ledger and str(self.ledger.path)
+        return {
+            "epsilon": epsilon,
+            "delta": budget.delta,
+            "reserve": budget.reserve,
+            "phases": phases,
+            "ledger": ledger,
+        }
 
     def private_options(self, candidate: Candidate, epsilon: float) -> dict[str, Any]:
         """The Trainer's arguments for a private run."""
@@ -96,23 +115,25 @@ class Experiment:
         options = self.private_options(candidate, epsilon)
         if self.settings.unsafe_seed is not None:
             options["strategy"] = self._strategy(candidate, unsafe_seed=self.settings.unsafe_seed + repeat)
+        if not _only(self.callbacks, GradientDiagnostics):  # the report draws the noise by layer from its logs
+            options["callbacks"].append(GradientDiagnostics())
         return _unseen_trainer(options, [logger])
 
     def noiseless(self, candidate: Candidate, observer: L.Callback) -> L.Trainer:
         """Plain clipping at a fixed norm, on batches that are the same in every call. It is not private."""
-        kept = [c for c in self.callbacks if isinstance(c, PerSampleGradients) or not isinstance(c, PrivacyCallback)]
+        kept = self._ordinary_callbacks(PerSampleGradients, AugmentationMultiplicity)
         strategy = DPStrategy(0.0, candidate.max_grad_norm, self.settings.max_physical_batch_size, unsafe_seed=0)
         return _unseen_trainer(self._options(candidate, strategy, kept), [], observer)
 
     def baseline(self, *observers: L.Callback, **changes: Any) -> L.Trainer:
-        kept = [callback for callback in self.callbacks if not isinstance(callback, PrivacyCallback)]
+        kept = self._ordinary_callbacks()
         return _unseen_trainer(self._options(self.start, "auto", kept) | changes, [], *observers)
 
-    def score(self, trainer: L.Trainer, repeat: int) -> dict[str, float]:
-        """Train a fresh model, and return what validation logs: nothing, if its weights are not finite."""
+    def score(self, trainer: L.Trainer, repeat: int) -> dict[str, float] | None:
+        """Train a fresh model, and return what validation logs, or None if its weights are not finite."""
         with self._fitted(trainer, repeat) as (model, data):
             if not all(parameter.isfinite().all() for parameter in model.parameters()):
-                return {}
+                return None
             outcomes = trainer.validate(model, data.get("val_dataloaders"), None, False, data.get("datamodule"))
         return {name: value for outcome in outcomes for name, value in outcome.items()}
 
@@ -132,6 +153,12 @@ class Experiment:
                 if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning answers Ctrl+C by ending the process
                     raise stop.__context__ from None
                 raise
+
+    def _ordinary_callbacks(self, *also: type) -> list[L.Callback]:
+        kept = copy.deepcopy([c for c in self.callbacks if isinstance(c, also) or not isinstance(c, PrivacyCallback)])
+        for stopper in (callback for callback in kept if isinstance(callback, EarlyStopping)):
+            stopper.strict = False  # it may watch a figure that only a private run logs
+        return kept
 
     def _strategy(self, candidate: Candidate, **changes: Any) -> DPStrategy:
         return DPStrategy(**asdict(self.settings) | {"max_grad_norm": candidate.max_grad_norm} | changes)

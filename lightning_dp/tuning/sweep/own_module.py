@@ -56,8 +56,6 @@ def tune(
             their `DPStrategy` and `PrivacyBudget`, if they have them. Loggers and checkpoints are left out of trials.
     """
     goal = Goal(epsilon, tolerance, seeds, metric, mode)
-    if max(trainer.get("max_epochs") or -1, trainer.get("max_steps") or -1) < 1:
-        raise PrivacyError("The noise depends on the length of a run. Give `tune` a `max_epochs` or `max_steps`.")
     if isinstance(train_dataloaders, L.LightningDataModule):
         train_dataloaders, datamodule = None, train_dataloaders
 

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,7 @@ _DECADES = range(-2, 2)  # the clip norms that are always tried lie between 0.01
 _FURTHER_DECADES = 3
 _FURTHEST_STEPS = 4
 _FINALISTS = 3
+_CLEAR_GAIN = 1.5  # in standard errors
 
 #: Takes a stage's name, settings, ε and the number of the repeat. Gives the metric, or None for a run that diverged.
 Measure = Callable[[str, Candidate, float, int], float | None]
@@ -35,7 +37,8 @@ class Search:
 
     def run(self, start: Candidate, epsilon: float, steps_grow_with_clip_norm: bool) -> Found:
         """`epsilon` is the goal's, or else the one to choose the clip norm at."""
-        settings = self._clip_norm(start, epsilon)
+        settings = self._clip_norm_decade(start, epsilon)
+        settings = self._race("clip norm", settings, [_wider(settings, STEP), _wider(settings, 1 / STEP)], epsilon)
         if self._goal.epsilon is None:
             epsilon = self._rough_epsilon(settings)
         settings = self._walk("learning rate", settings, epsilon, _faster)
@@ -48,7 +51,7 @@ class Search:
             return self._smallest_epsilon(settings, epsilon)
         return Found(settings, epsilon, {e: self._confirm(settings, e) for e in _up_to(epsilon)})
 
-    def _clip_norm(self, start: Candidate, epsilon: float) -> Candidate:
+    def _clip_norm_decade(self, start: Candidate, epsilon: float) -> Candidate:
         """A far start must not matter, and below the smallest gradient norm there may be no slope to follow."""
 
         def first_run(settings: Candidate) -> float:
@@ -57,12 +60,19 @@ class Search:
         decade = math.floor(math.log10(start.max_grad_norm))
         tried = list(dict.fromkeys([start, *(_wider(start, 10.0 ** (power - decade)) for power in _DECADES)]))
         for _ in range(_FURTHER_DECADES):
-            best, by_size = max(tried, key=first_run), sorted(tried, key=lambda settings: settings.max_grad_norm)
+            best, by_size = max(tried, key=first_run), sorted(tried, key=_clip_norm)
             if best not in (by_size[0], by_size[-1]):
                 break
             tried.append(_wider(best, 10 if best == by_size[-1] else 0.1))
-        best = max(tried, key=first_run)
-        return self._race("clip norm", start, [*tried[1:], _wider(best, STEP), _wider(best, 1 / STEP)], epsilon)
+        finalists = sorted(tried, key=first_run, reverse=True)[:_FINALISTS]
+        scores = {settings: self._repeat("clip norm", settings, epsilon) for settings in finalists}
+        # Of those that tie, the largest. Noise shows on any validation set, but clipping bias falls on rare, hard
+        # examples, of which a small one has few.
+        error = statistics.median(one.std or 0 for one in scores.values()) * math.sqrt(2 / self._goal.seeds)
+        merits = {settings: self._goal.merit(one.mean) for settings, one in scores.items()}
+        best = max((s for s in finalists if merits[s] >= max(merits.values()) - error), key=_clip_norm)
+        is_near = 0.05 < start.max_grad_norm / best.max_grad_norm < 20  # at most a decade
+        return self._race("clip norm", start, [best], epsilon) if is_near else best
 
     def _walk(
         self, stage: str, settings: Candidate, epsilon: float, move: Callable[[Candidate, float], Candidate]
@@ -77,18 +87,17 @@ class Search:
         return settings
 
     def _race(self, stage: str, holder: Candidate, challengers: Sequence[Candidate], epsilon: float) -> Candidate:
-        """Each challenger runs once. The best few are repeated, unless they are out of the holder's reach."""
+        """Each challenger runs once, and is repeated unless that leaves it far behind the holder."""
         merit, held = self._goal.merit, self._repeat(stage, holder, epsilon)
-        first = {settings: self._first_run(stage, settings, epsilon) for settings in challengers}
         in_reach = merit(held.mean) - 2 * (held.std or 0)
-        finalists = [s for s in sorted(first, key=first.__getitem__, reverse=True)[:_FINALISTS] if first[s] > in_reach]
+        finalists = [settings for settings in challengers if self._first_run(stage, settings, epsilon) > in_reach]
         scores = {settings: self._repeat(stage, settings, epsilon) for settings in finalists}
         winners = [settings for settings in finalists if self._beats(scores[settings], held)]
         return max(winners, key=lambda settings: merit(scores[settings].mean), default=holder)
 
     def _beats(self, challenger: Scores, holder: Scores) -> bool:
         error = math.hypot(challenger.std or 0, holder.std or 0) / math.sqrt(self._goal.seeds)
-        return self._goal.merit(challenger.mean) > self._goal.merit(holder.mean) + error
+        return self._goal.merit(challenger.mean) > self._goal.merit(holder.mean) + _CLEAR_GAIN * error
 
     def _rough_epsilon(self, settings: Candidate) -> float:
         """Where to tune the learning rate. One run at each ε is enough for that."""
@@ -123,7 +132,7 @@ class Search:
 
 def most_spent(goal: Goal, epsilon: float) -> tuple[float, int]:
     """Bounds on the summed ε and the number of trials of `Search.run` from this `epsilon`."""
-    clip_norm = 1 + len(_DECADES) + _FURTHER_DECADES + 2 + (1 + _FINALISTS) * (goal.seeds - 1)
+    clip_norm = 1 + len(_DECADES) + _FURTHER_DECADES + (1 + _FINALISTS) * (goal.seeds - 1) + 2 * goal.seeds
     later = (2 * (_FURTHEST_STEPS + 1) + len(SHAPES)) * goal.seeds
     if goal.epsilon is None:
         rough = math.ceil(math.log2(len(EPSILONS)))
@@ -136,6 +145,10 @@ def most_spent(goal: Goal, epsilon: float) -> tuple[float, int]:
 def _up_to(epsilon: float) -> list[float]:
     """The two smaller ones show what less would cost, for little more ε."""
     return [epsilon / 4, epsilon / 2, epsilon]
+
+
+def _clip_norm(settings: Candidate) -> float:
+    return settings.max_grad_norm
 
 
 def _wider(settings: Candidate, factor: float) -> Candidate:

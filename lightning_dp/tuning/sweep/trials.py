@@ -84,7 +84,9 @@ class Trials:
                 return trial
         trial = Trial(stage, settings, target, repeat)
         if target is None:
-            trial.figures = _finite(self._experiment.score(self._experiment.baseline(), repeat))
+            if (figures := self._experiment.score(self._experiment.baseline(), repeat)) is None:
+                raise PrivacyError("Training diverges even without privacy. Lower the learning rate.")
+            trial.figures = _finite(figures)
             self._log.trials.append(trial)
         else:
             self._run_privately(trial, target)
@@ -106,7 +108,7 @@ class Trials:
         spent: Callable[[], PrivacyReport] = trainer.strategy.report  # type: ignore[attr-defined]
         log.save()
         try:
-            figures = _finite(experiment.score(trainer, trial.repeat))
+            figures = _finite(experiment.score(trainer, trial.repeat) or {})
         except Exception:
             if not spent().epsilon:  # refused before any release
                 log.trials.pop()

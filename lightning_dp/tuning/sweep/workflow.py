@@ -43,7 +43,7 @@ def sweep(
     with _claimed(folder), _quiet():
         first_look = _FirstLook(identify)
         experiment.observe(experiment.baseline(first_look, check_val_every_n_epoch=1))
-        ledger = experiment.ledger and DatasetLedger(experiment.ledger)
+        ledger = experiment.ledger
         terms = {"goal": digest(asdict(goal)), "ledger": digest(ledger and str(ledger.path))}
         log = TrialLog(folder, first_look.identity | terms)
         if ledger:

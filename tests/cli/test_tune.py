@@ -1,0 +1,62 @@
+"""`lightning-dp tune`, with the search cut short: tests/tuning has the search itself."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import yaml
+
+from lightning_dp.recipes.fraud import FraudDetector
+from lightning_dp.tuning.sweep import cosines, search, workflow
+from lightning_dp.tuning.sweep.experiment import Candidate
+
+WINNER = Candidate(0.63, 3.2, "cosine")
+SMALL = ("--data.path", "payments.csv", "--trainer.max_epochs", 1, "--trainer.strategy.accountant", "rdp")
+TUNE = ("tune", "fraud", *SMALL, "--epsilon", 2, "--seeds", 2, "--out", "out")
+
+
+@pytest.fixture(autouse=True)
+def short_search(monkeypatch):
+    def run(self, start, epsilon, _):
+        return search.Found(WINNER, epsilon, {epsilon: self._confirm(WINNER, epsilon)})
+
+    monkeypatch.setattr(search.Search, "run", run)
+    monkeypatch.setattr(cosines, "cosine_grid", lambda *_: None)
+    monkeypatch.setattr(workflow, "write_report", lambda folder: None)
+
+
+def write_payments(rows):
+    draws = random.Random(0)
+    lines = (f"{draws.gauss(row % 2, 1):.4f},{row % 2}" for row in range(rows))
+    Path("payments.csv").write_text("\n".join(["amount,is_fraud", *lines]))
+
+
+def test_the_winning_config_runs_and_other_data_is_not_mixed_in(cli, monkeypatch):
+    write_payments(300)
+    with monkeypatch.context() as patch:
+        patch.setattr(FraudDetector, "test_step", lambda *_: pytest.fail("Tuning looked at the test split."))
+        outcome = cli(*TUNE)
+    assert outcome.status == 0, outcome.err
+    assert "The 2 private trials spent ε = " in outcome.out
+    assert "val_auroc" in outcome.err
+    assert not list(Path().rglob("*.ckpt"))
+
+    assert cli("run", "out/best.yaml", "--out", "final").status == 0
+    ran = yaml.safe_load(Path("final/config.yaml").read_text())
+    assert ran["trainer"]["strategy"]["init_args"]["max_grad_norm"] == 0.63
+    assert ran["trainer"]["callbacks"][1]["init_args"] == {"factor": 3.2, "schedule": "cosine"}
+    assert ran["data"]["init_args"]["validation_fraction"] == 0
+    assert 1.96 < json.loads(Path("final/result.json").read_text())["epsilon"] <= 2
+
+    assert "Resuming after 4 runs" in cli(*TUNE).err
+    write_payments(301)
+    assert "differs from this one in its data" in cli(*TUNE).err
+
+
+def test_a_file_that_tuning_did_not_write_is_not_replaced(cli):
+    write_payments(50)
+    Path("out").mkdir()
+    Path("out/best.yaml").write_text("mine")
+    assert "already holds best.yaml" in cli(*TUNE).err
+    assert Path("out/best.yaml").read_text() == "mine"
