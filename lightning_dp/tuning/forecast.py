@@ -58,6 +58,7 @@ class Forecast:
         self.epochs = self._epochs_in(self.steps)
         self.noise_multiplier, self.final_noise_multiplier = map(self._plan.schedule.sigma, (0, self.steps - 1))
         self.epsilon = self._epsilon(self.steps, self._plan.accountant)
+        self.answered_by = self._plan.run.spent(self.steps).accountant
         self.halts_early = self._plan.halts_early and solved_for != "epochs"
         self.membership = MembershipBound(self.epsilon, self.delta)
 
@@ -94,7 +95,7 @@ class Forecast:
 
     def to_dict(self, every: int | None = None) -> dict[str, Any]:
         names = ("solved_for", "noise_multiplier", "epsilon", "delta", "steps", "epochs", "batch_size", "dataset_size")
-        more = ("sample_rate", "steps_per_epoch", "final_noise_multiplier", "bands", "halts_early")
+        more = ("sample_rate", "steps_per_epoch", "final_noise_multiplier", "bands", "halts_early", "answered_by")
         rule, decay = self.rule_of_thumb(), self._plan.schedule.decay
         return {name: getattr(self, name) for name in (*names, *more)} | {
             "accountant": self._plan.accountant,
@@ -114,6 +115,10 @@ class Forecast:
             *([_describe_rule(rule, self.epsilon)] if rule else []),
             f"Membership inference: {self.membership.describe(self._plan.unit)}",
         ]
+        if replace(self._plan, accountant="pld").run.spent(self.steps).accountant != "pld":
+            notes[0] += (
+                " Here δ or σ is too small for PLD to follow so many steps, so RDP stands in for it, as in a run."
+            )
         if self.delta >= 1 / self.dataset_size:
             notes.append(f"Caveat: δ is at least 1/N = {1 / self.dataset_size:.3g}. Choose a δ well below that.")
         blocks = [self._answer(), "\n".join(terms), _table(self.by_epoch(every))]
@@ -141,7 +146,7 @@ class Forecast:
 
     def _terms(self) -> Iterator[tuple[str, str]]:
         spent = f"ε = {rounded_up(self.epsilon)}, δ = {self.delta:.3g} per {self._plan.unit}"
-        yield "Spends", f"{spent}, by {self._ledger.report().answered_by.upper()}"
+        yield "Spends", f"{spent}, by {self.answered_by.upper()}"
         if self.budget is not None:
             yield "Budget", str(self.budget)
         noise = f"σ = {rounded_up(self.noise_multiplier)}"
@@ -205,7 +210,7 @@ def _epoch_number(epochs: float) -> str:
 
 
 def _table(rows: list[Row]) -> str:
-    cells = [("Epoch", "Steps", "σ", "ε by PLD", "ε by RDP", "Plain sum")]
+    cells: list[tuple[str, ...]] = [("Epoch", "Steps", "σ", "ε by PLD", "ε by RDP", "Plain sum")]
     cells += [(_epoch_number(row.epoch), f"{row.steps:,}", *map(rounded_up, row[2:])) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("".join(cell.rjust(width + 2) for cell, width in zip(line, widths, strict=True)) for line in cells)

@@ -53,7 +53,8 @@ def plan(
     """
     if require_integer("dataset_size", dataset_size, at_least=1) > MOST_UNITS:
         raise PrivacyError(f"`dataset_size` can be at most {MOST_UNITS:,}.")
-    if phases := as_phases(phases):
+    phases = as_phases(phases)
+    if phases:
         # The reserve is a share of the whole budget, on top of what the phases spend.
         spendable = 1 - require_number("reserve", reserve, at_least=0, below=1)
         epsilon = math.fsum(phase.epsilon for phase in phases) / spendable if epsilon is None else epsilon
@@ -151,6 +152,7 @@ def _longest_run(terms: _Terms, batch_size: int) -> Ledger:
         most = MOST_STEPS // terms.steps_per_epoch(batch_size)
         epochs = last_affordable(functools.partial(terms.cost, batch_size), terms.budget.spendable, 0, most, 16)
         return terms.planned(batch_size, max(1, epochs))
+    terms.planned(batch_size, 1)  # if no step fits, this refusal names a σ for one epoch
     longest = terms.planned(batch_size, MOST_STEPS // terms.steps_per_epoch(batch_size) or 1)
     assert longest.plan is not None
     if not longest.plan.halts_early:
@@ -163,17 +165,18 @@ def _largest_batch(terms: _Terms, epochs: float) -> int:
     assert terms.budget is not None
     limit, units = terms.budget.spendable, terms.units
     least = max(1, math.ceil(units / max(1, MOST_STEPS // epochs)))
+    greatest = units if terms.bands == "auto" else max(1, units // require_integer("bands", terms.bands, at_least=1))
     cost = functools.cache(lambda batch_size: terms.cost(batch_size, epochs))
 
     def cheapest_alike(batch_size: int) -> int:
         """The smallest batch that has as many steps in an epoch."""
         return max(least, -(-units // terms.steps_per_epoch(batch_size)))
 
-    guess = max(least, units // 100)
+    guess = max(least, greatest // 100)
     for _ in range(4):  # at a fixed number of epochs, ε grows about as √B
         factor = min(max(limit / max(cost(cheapest_alike(guess)), 1e-9), 0.3), 3) ** 2
-        guess = min(max(round(guess * factor), least), units)
-    most = last_affordable(lambda size: cost(cheapest_alike(size)), limit, least - 1, units, guess)
+        guess = min(max(round(guess * factor), least), greatest)
+    most = last_affordable(lambda size: cost(cheapest_alike(size)), limit, least - 1, greatest, guess)
     if most < least:
         raise PrivacyError(
             f"No batch size keeps {epochs:g} epochs within the budget of {terms.budget}: batches of {least:,} cost "

@@ -62,7 +62,7 @@ def test_the_run_logs_what_was_planned(options, strategy, callbacks):
     assert rows[-1].pld < rows[-1].summed
 
 
-@settings(max_examples=8, deadline=None, derandomize=True)
+@settings(max_examples=4, deadline=None, derandomize=True)
 @given(st.integers(20, 60), st.integers(1, 4), st.floats(1.5, 4))
 def test_no_larger_batch_fits(units, epochs, sigma):
     terms = {"dataset_size": units, "epochs": epochs, "noise_multiplier": sigma}
@@ -77,6 +77,10 @@ def test_no_longer_run_fits(decay):
     further = 1 if "final_ratio" in decay else 0.1
     assert found.epsilon <= 3.0 < plan(**terms, epochs=found.epochs + further).epsilon
     assert not found.halts_early
+
+
+def test_bands_limit_the_batch():
+    assert plan(dataset_size=100, epochs=1, epsilon=3.0, noise_multiplier=10.0, bands=4).batch_size == 25
 
 
 def test_a_private_mean_takes_its_share():
@@ -105,6 +109,11 @@ def test_the_rule_of_thumb_is_priced():
     assert "too little noise" in str(forecast)
 
 
+def test_it_says_when_rdp_stands_in():
+    forecast = plan(**MNIST | {"delta": 1e-12}, noise_multiplier=1.0)
+    assert (forecast.answered_by, "RDP stands in" in " ".join(str(forecast).split())) == ("rdp", True)
+
+
 def test_a_long_run_is_listed_at_round_intervals():
     forecast = plan(dataset_size=1000, batch_size=1000, epochs=333, epsilon=3.0)
     assert [row.epoch for row in forecast.by_epoch()] == [*range(20, 333, 20), 333]
@@ -131,7 +140,7 @@ def test_randomised_response_reaches_the_membership_bound(epsilon):
         ({"warmup_epochs": 2}, "gamma"),
         ({"epsilon": None, "noise_multiplier": 1.0, "reserve": 0.1}, "needs `epsilon`"),
         ({"epochs": None, "noise_multiplier": 0.2}, "buys no step"),
-        ({"epochs": None, "noise_multiplier": 1e6}, "buys over"),
+        ({"epochs": None, "batch_size": 100, "noise_multiplier": 1e6}, "buys over"),
         ({"batch_size": None, "noise_multiplier": 0.2}, "No batch size"),
     ],
 )

@@ -54,6 +54,7 @@ class Page(HTMLParser):
         self.feed(self.source)
         self.text = " ".join(" ".join(self.texts).split())
         self.tone, self.headline = re.search(r'class="verdict (\w+)">\s*<h2>(.*?)</h2>', self.source).groups()
+        self.headline = " ".join(self.headline.split())
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
@@ -135,7 +136,12 @@ def test_a_sweep_shows_its_whole_cost_and_marks_what_is_not_private():
 
 @pytest.mark.parametrize(
     ("change", "tone", "outcome"),
-    [({}, "good", "Passed"), ({"passed": False}, "bad", "Failed"), ({"epsilon": None}, "bad", "No privacy claimed")],
+    [
+        ({}, "good", "Passed"),
+        ({"passed": False}, "bad", "Failed"),
+        ({"epsilon": None}, "bad", "No privacy claimed"),
+        ({"ceiling": 2.0}, "caution", "Inconclusive"),
+    ],
 )
 def test_an_audit_alone(change, tone, outcome):
     page = Page(folder_of("audit", audit_json=AUDIT | change))
@@ -156,6 +162,12 @@ def test_names_stay_text_and_nothing_is_fetched():
     assert not {"i", "script", "link", "img", "image", "iframe"} & set(page.tags)
     assert all(value.startswith("#") for name, value in page.attributes if name.endswith(("href", "src")))
     assert "//" not in page.source
+
+
+def test_layers_are_averaged_over_the_run_and_put_in_order():
+    log = "epoch,privacy/epsilon,privacy/snr/h.10,privacy/snr/h.2,step\n0,1,0.5,,3\n1,2,0.25,4,7\n"
+    history = read_history(folder_of("run", metrics_csv=log) / "metrics.csv")
+    assert list(history.by_layer("snr").items()) == [("h.2", 4), ("h.10", 0.375)]
 
 
 def test_a_resumed_and_then_killed_log_has_each_epoch_once():

@@ -96,7 +96,7 @@ def epsilon_over_time(history: History) -> Figure:
     figure, axes = _timeline(history, EPSILON, "ε spent", BLUE)
     if limit := history.limit:
         axes.axhline(limit, color=RED, linestyle="--", linewidth=1.2)
-        place = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points"}
+        place: dict[str, Any] = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points"}
         axes.annotate(f"Limit: ε = {limit:g}", (0, limit), (6, 4), color=RED, **place)
         axes.set_ylim(top=max(1.15 * limit, axes.get_ylim()[1]))
     return figure
@@ -109,10 +109,10 @@ def over_time(history: History, name: str, label: str) -> Figure:
 def bars(values: dict[str, float], label: str, colour: str) -> Figure:
     figure, axes = _panel(label, "", height=0.9 + 0.27 * max(2, len(values)))
     drawn = axes.barh(range(len(values)), list(values.values()), height=0.66, color=colour)
-    axes.bar_label(drawn, fmt="%.3g", padding=3, fontsize=9)
+    axes.bar_label(drawn, fmt="%.4g", padding=3, fontsize=9)
     axes.set_yticks(range(len(values)), list(map(_short, values)), fontsize=9)
     axes.set(xlim=(0, 1.3 * max(values.values()) or 1), ylim=(max(2, len(values)) - 0.4, -0.6))
-    axes.xaxis.set_major_locator(MaxNLocator(3))
+    axes.xaxis.set(major_locator=MaxNLocator(3), major_formatter="{x:g}")
     axes.grid(axis="y", visible=False)
     return figure
 

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,9 +24,11 @@ class History:
         return [x for x, _ in points], [y for _, y in points]
 
     def by_layer(self, figure: str) -> dict[str, float]:
-        """In the last epoch."""
-        prefix, last = f"privacy/{figure}/", self.epochs[-1] if self.epochs else {}
-        return {name.removeprefix(prefix): value for name, value in last.items() if name.startswith(prefix)}
+        """Averaged over the epochs in which each layer trained: one epoch's estimate is often too faint."""
+        prefix = f"privacy/{figure}/"
+        names = sorted((name for name in self.latest if name.startswith(prefix)), key=_natural_order)
+        columns = {name: [epoch[name] for epoch in self.epochs if name in epoch] for name in names}
+        return {name.removeprefix(prefix): sum(values) / len(values) for name, values in columns.items() if values}
 
     @property
     def limit(self) -> float | None:
@@ -47,7 +50,8 @@ def read_history(path: Path) -> History:
     header = next(rows, [])
     if lines and "step" not in header:
         raise ValueError("its first line is not the comma-separated header, with `step`, that Lightning writes")
-    history, pending = History(), {}
+    history = History()
+    pending: dict[str, float] = {}
     for row in filter(any, rows):
         if len(row) != len(header):
             if rows.line_num == len(lines) and not lines[-1].endswith("\n"):
@@ -64,6 +68,11 @@ def read_history(path: Path) -> History:
             history.epochs.append(pending | {"epoch": epoch})
             pending = {}
     return history
+
+
+def _natural_order(name: str) -> str:
+    """The log's own order puts layer 10 before layer 2."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
 
 def _number(cell: str, column: str, line: int) -> float:

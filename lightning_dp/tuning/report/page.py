@@ -24,7 +24,7 @@ _PREFERRED_METRICS = ("auroc", "acc")
 _TIMELINES = (
     ("privacy/noise_multiplier", "Noise multiplier σ", "How much noise each step adds. More noise spends less ε."),
     ("privacy/max_grad_norm", "Clip norm C", "The most that one unit can move a step. It does not change ε."),
-    ("privacy/cosine", "Cosine to the clipped gradient", "At 1 the noise hides nothing of a step; at 0, all of it."),
+    ("privacy/cosine", "Cosine to the clipped gradient", "An estimate of how well a noised step keeps its direction."),
 )
 
 
@@ -37,10 +37,15 @@ class Chart(NamedTuple):
 def write_report(folder: str | os.PathLike[str]) -> Path:
     """Write report.html into the folder of a run, a sweep or an audit, and return its path."""
     folder = Path(folder).expanduser()
-    page = _render(folder.resolve().name, read_folder(folder))
+    page = _render(_name(folder.resolve()), read_folder(folder))
     with replacing(path := folder / "report.html") as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")
     return path
+
+
+def _name(folder: Path) -> str:
+    """A CSVLogger calls every folder version_0, version_1 and so on."""
+    return f"{folder.parent.name}/{folder.name}" if folder.name.startswith("version_") else folder.name
 
 
 def _render(name: str, sources: Sources) -> str:
@@ -111,7 +116,13 @@ def _schedule_charts(history: History) -> Iterator[Chart]:
 def _layer_charts(history: History) -> Iterator[Chart]:
     for figure, title, axis, caption, colour in (
         ("noise_std", "Noise added", "Standard deviation", "In each entry of the layer's gradient.", charts.ORANGE),
-        ("snr", "Signal to noise", "Gradient ÷ noise, in length", "Below 1, a step is mostly noise.", charts.TEAL),
+        (
+            "snr",
+            "Signal to noise",
+            "Gradient ÷ noise, in length",
+            "An estimate. 0 is too faint to measure.",
+            charts.TEAL,
+        ),
     ):
         values = [(layer, value) for layer, value in history.by_layer(figure).items() if math.isfinite(value)]
         if len(values) > _MOST_LAYER_BARS:

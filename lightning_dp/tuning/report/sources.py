@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ T = TypeVar("T")
 FORMAT_VERSION = 1
 MOST_BYTES = 256 * 2**20
 MOST_SETTINGS = 200
+# `unsafe_seed` would let the reader subtract the noise.
+_SECRET = re.compile(r"(unsafe_seed|key|token|secret|password)$", re.IGNORECASE)
 _KNOWN_FILES = ("result.json", "metrics.csv", "last.ckpt", "tune.json", "audit.json")
 
 
@@ -33,6 +36,7 @@ class Guarantee:
     steps: int | None = None
     planned_epsilon: float | None = None
     has_caveats: bool = False
+    has_private_metrics: bool = False
     #: Said when the figure does not come from a finished run's result.
     provenance: str = ""
 
@@ -44,6 +48,7 @@ class RunRecord:
     figures: dict[str, float]
     settings: dict[str, str]
     synthetic: bool
+    tests_on_protected_units: bool
 
 
 class Point(NamedTuple):
@@ -68,10 +73,10 @@ class Sweep:
     baseline: Point | None
     curve: list[Point]
     chosen: Point | None
+    misses_tolerance: bool
     settings: dict[str, str]
     trials: list[dict[str, Any]]
     spent_epsilon: float
-    spent_delta: float
     statement: str
     grid: CosineGrid | None
     best_run: Path | None
@@ -88,10 +93,15 @@ class Audit:
     correct: int
     passed: bool
     statement: str
+    ceiling: float  # the bound if every guess had been right
 
     @property
     def has_claim(self) -> bool:
         return self.claimed < math.inf
+
+    @property
+    def could_refute(self) -> bool:
+        return self.ceiling > self.claimed
 
 
 class Sources(NamedTuple):
@@ -142,7 +152,8 @@ def _run(folder: Path) -> RunRecord | None:
         if name.startswith(("val", "test")) and type(value) in (int, float) and math.isfinite(value)
     }
     settings = _read(folder / "config.yaml", _settings) or {}
-    return RunRecord(stated, history or History(), figures, settings, result.get("synthetic") is True)
+    synthetic, tests_exposed = result.get("synthetic") is True, result.get("test_metrics_private") is False
+    return RunRecord(stated, history or History(), figures, settings, synthetic, tests_exposed)
 
 
 def _result(path: Path) -> tuple[dict[str, Any], Guarantee]:
@@ -160,6 +171,7 @@ def _guarantee(values: dict[str, Any], statement: str, provenance: str = "") -> 
         steps=values.get("steps") and int(values["steps"]),
         planned_epsilon=_epsilon(values["planned_epsilon"]) if "planned_epsilon" in values else None,
         has_caveats=bool(values.get("caveats")),
+        has_private_metrics=bool(values.get("metric_releases")),
         provenance=provenance,
     )
 
@@ -212,7 +224,7 @@ def _settings(path: Path) -> dict[str, str]:
     callbacks = trainer.get("callbacks") or []
     sections = [config.get("model"), config.get("data"), trainer.get("strategy")]
     sections += [c for c in callbacks if isinstance(c, dict) and str(c.get("class_path")).startswith("lightning_dp.")]
-    settings = {f"Trainer.{name}": trainer.get(name) for name in ("max_epochs", "precision", "devices")}
+    settings = {f"Trainer {name}": trainer.get(name) for name in ("max_epochs", "precision", "devices")}
     for section in sections:
         if isinstance(section, dict):
             settings |= _arguments(section)
@@ -222,10 +234,10 @@ def _settings(path: Path) -> dict[str, str]:
 def _arguments(section: dict[str, Any]) -> Iterator[tuple[str, object]]:
     owner = str(section.get("class_path")).rpartition(".")[2]
     for name, value in (section.get("init_args") or {}).items():
-        if name == "unsafe_seed" and value is not None:
-            value = "set, and withheld from this report"  # it would let the reader subtract the noise
+        if value is not None and _SECRET.search(name):
+            value = "withheld"
         if isinstance(value, str | int | float):
-            yield f"{owner}.{name}", value
+            yield f"{owner} {name}", value
 
 
 def _sweep(path: Path) -> Sweep:
@@ -240,6 +252,7 @@ def _sweep(path: Path) -> Sweep:
         baseline=_point(sweep["baseline"]) if sweep.get("baseline") else None,
         curve=sorted(map(_point, sweep["curve"])),
         chosen=_point(chosen) if chosen else None,
+        misses_tolerance=(chosen or {}).get("within_tolerance") is False,
         settings=_shown(chosen.get("settings", {})) if chosen else {},
         trials=[
             {
@@ -251,7 +264,6 @@ def _sweep(path: Path) -> Sweep:
             for trial in sweep["trials"]
         ],
         spent_epsilon=_epsilon(sweep["spent"]["epsilon"]),
-        spent_delta=_number(sweep["spent"]["delta"]),
         statement=str(sweep["statement"]),
         grid=_grid(grid) if grid else None,
         best_run=path.parent / best_run if best_run else None,
@@ -288,6 +300,7 @@ def _audit(path: Path) -> Audit:
         correct=int(audit["correct"]),
         passed=audit["passed"] is True,
         statement=str(audit["statement"]),
+        ceiling=_epsilon(audit.get("ceiling")),
     )
 
 

@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 from lightning_dp.accounting.budget import rounded_up
 from lightning_dp.tuning.report.sources import Guarantee, Sources
 
+_LABEL = r"  ([A-Z][a-z ]{1,18}):"
+
 
 class Verdict(NamedTuple):
     tone: Literal["good", "caution", "bad"]
@@ -20,15 +22,19 @@ def verdict(sources: Sources) -> Verdict:
     notes = list(filter(None, [guarantee.provenance])) if guarantee else []
     if run and run.synthetic:
         notes.append("The data is synthetic, so the figures say nothing about real records.")
+    if run and run.tests_on_protected_units:
+        notes.append("The test figures on this page come from protected people, and ε does not cover them.")
     if audit and not audit.passed:
         notes.insert(0, "The audit found more leakage than the claimed ε allows. Do not rely on that ε.")
         return Verdict("bad", "The privacy audit failed", notes)
     if sweep:
         search = (
-            f"The private trials cost ε = {rounded_up(sweep.spent_epsilon)}, δ = {sweep.spent_delta:.3g} together. "
+            f"Together, the private trials cost ε = {rounded_up(sweep.spent_epsilon)}. "
             "The baseline's figures and the choice of settings have no guarantee at all. Unless the search ran on "
             "public or proxy data, treat this page as you treat the data."
         )
+        if sweep.misses_tolerance:
+            notes.append("The chosen settings lose more against the baseline than the tolerance allows.")
         choice = f"chose settings for ε = {rounded_up(sweep.chosen.epsilon)}" if sweep.chosen else "chose no settings"
         return Verdict("caution", f"Tuning {choice}; the search itself is not private", [search, *notes])
     if guarantee:
@@ -37,6 +43,8 @@ def verdict(sources: Sources) -> Verdict:
         found = f"The audit shows that ε is at least {audit.lower_bound:.3g}. An audit cannot prove a guarantee."
         if not audit.has_claim:
             return Verdict("bad", "Not private: the audited training claims no guarantee", [found, *notes])
+        if not audit.could_refute:
+            return Verdict("caution", "The audit was too small to test the claim", [found, *notes])
         return Verdict("good", f"The audit found nothing against ε = {rounded_up(audit.claimed)}", [found, *notes])
     unknown = "Nothing in this folder shows that the model was trained with differential privacy."
     return Verdict("bad", "Not private: no guarantee is on record", [unknown, *notes])
@@ -61,6 +69,6 @@ def _of_run(guarantee: Guarantee, notes: list[str]) -> Verdict:
 
 def statement_terms(statement: str) -> list[tuple[str, str]]:
     """Undo the terminal layout of a statement: `  Label: text`, wrapped under itself. Other lines get no label."""
-    unwrapped = re.sub(r"\n {3,}", " ", statement)
-    labelled = ((re.fullmatch(r" {2}([^:]{1,20}): *(.*)", line), line) for line in unwrapped.splitlines() if line)
+    unwrapped = re.sub(rf"\n(?!{_LABEL}) +", " ", statement)
+    labelled = ((re.fullmatch(rf"{_LABEL} *(.*)", line), line) for line in unwrapped.splitlines() if line)
     return [(match[1], match[2]) if match else ("", line.strip()) for match, line in labelled]
