@@ -16,6 +16,7 @@ class DatasetBudget:
 
     def __init__(self, trainer: Trainer, record: Record) -> None:
         self._trainer, self._record = trainer, record
+        self._is_charged = False
         if (callback := PrivacyBudget.of(trainer)) and callback.ledger:
             record.dataset_ledger = str(callback.ledger.path)
 
@@ -23,21 +24,25 @@ class DatasetBudget:
         run = self._record.ledger
         self._on_file(lambda file: file.require(epsilon, delta, run.run_id, run.steps))
 
-    def charge(self) -> None:
-        """All that the run has booked or planned."""
+    def charge_once(self) -> None:
+        """All that the run has booked or planned. Call it just before a release, so that a refused run is free."""
+        if self._is_charged:
+            return
         run, model = self._record.ledger, type(self._trainer.lightning_module).__name__
 
         def charge(file: DatasetLedger) -> None:
             place = f"{model} in {Path(self._trainer.default_root_dir).resolve()}"
+            place += f", with caveats: {', '.join(sorted(run.caveats))}" if run.caveats else ""
             file.charge(
                 run.planned_epsilon(), run.delta, kind="training", description=place, key=run.run_id, progress=run.steps
             )
 
         self._on_file(charge)
+        self._is_charged = True
 
     def note_progress(self) -> None:
         """No other process is waited for, since this also follows a crash."""
-        if self._record.dataset_ledger and self._trainer.is_global_zero:
+        if self._is_charged and self._record.dataset_ledger and self._trainer.is_global_zero:
             run = self._record.ledger
             DatasetLedger(self._record.dataset_ledger).note_progress(run.run_id, run.steps)
 

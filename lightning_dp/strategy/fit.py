@@ -1,41 +1,31 @@
 """One call of `Trainer.fit`: the private step, under a plan that is already made."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lightning_dp.accounting.bands import band_weights
 from lightning_dp.accounting.journal import Journal
-from lightning_dp.callbacks import InitialClipNorm, PerSampleGradients
+from lightning_dp.callbacks import InitialClipNorm
 from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients import ClippedSum
-from lightning_dp.gradients.batch_norm import naming_batch_norm
-from lightning_dp.gradients.engine import Group
 from lightning_dp.gradients.norm_survey import NormSurvey
-from lightning_dp.gradients.seeding import seeded
-from lightning_dp.gradients.withheld import placeholder
 from lightning_dp.mechanism import BandedNoise, Noise, QuantileSearch, Sampler, release_step
 from lightning_dp.mechanism.release import Processes
 from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.clip_norms import ClipNorms
-from lightning_dp.strategy.collectives import refusing_collectives
 from lightning_dp.strategy.dataset_budget import DatasetBudget
 from lightning_dp.strategy.fingerprint import StableOrder
 from lightning_dp.strategy.loader import PoissonLoader
 from lightning_dp.strategy.parameter_groups import Unfreezing, optimized
-from lightning_dp.strategy.raw_metrics import run_with_logs
 from lightning_dp.strategy.refusals import refuse_parameters
-from lightning_dp.strategy.rehearsal import rehearse
 from lightning_dp.strategy.repeated_releases import RepeatedReleases
 from lightning_dp.strategy.settings import Record, Settings
-from lightning_dp.strategy.stand_in import StandIn
-from lightning_dp.strategy.step_inputs import WatchedInputs
-from lightning_dp.strategy.user_step import UserStep
-from lightning_dp.strategy.withholding import Withholding
+from lightning_dp.strategy.step_runner import StepRunner
 
 
 class PrivateFit:
@@ -63,23 +53,19 @@ class PrivateFit:
         self._sampler: Sampler | None = None
         self._order = StableOrder(trainer) if self.plan.bands > 1 else None
         self.repeated = RepeatedReleases(self.ledger, self._random, processes)
-        self._dataset_budget, self._is_charged = DatasetBudget(trainer, record), False
+        self._dataset_budget = DatasetBudget(trainer, record)
 
         self._unfreezing = Unfreezing(trainer, self.plan.budget.phases if self.plan.budget else ())
         self.clip_norms = ClipNorms(trainer, settings.max_grad_norm, record)
         #: The noised fractions of unclipped examples, since the list was last emptied.
         self.unclipped_fractions: list[Tensor] = []
 
-        self._step = UserStep(trainer, training_step)
-        self._engine = (PerSampleGradients.of(trainer) or PerSampleGradients()).engine(self._module, self._step)
-        self._withholding = Withholding(trainer, settings.log_raw_metrics)
+        self.runner = StepRunner(trainer, training_step, settings.log_raw_metrics, self._sampling)
         self._total: ClippedSum | None = None
         self._holds_raw_sum = False
         self._outputs: dict[str, Any] = {}
-        self._withheld_outputs: dict[str, Any] = {"loss": placeholder(device=self._module.device)}
-        self._reported_slow_spots: set[str] = set()
         self._cleanup = contextlib.ExitStack()
-        self._cleanup.enter_context(self._withholding.during_fit())
+        self._cleanup.enter_context(self.runner.withholding.during_fit())
 
     @property
     def is_over(self) -> bool:
@@ -98,7 +84,7 @@ class PrivateFit:
             return self._outputs
         self._refuse_if_unplanned(loader)
         self._unfreezing.enter(self.plan.schedule.phase(self.ledger.steps))
-        self._step.arguments = arguments
+        self.runner.step.arguments = arguments
         settings, trainable = self._settings, self._trainable()
         own_limit = loader.rows_in_a_batch if loader.exceeds_own_batches else None
         physical_size = settings.max_physical_batch_size or own_limit
@@ -106,39 +92,23 @@ class PrivateFit:
             self._prepare(loader, trainable, physical_size or loader.rows_in_a_batch)
             self._sampler = Sampler(loader.shard_size, self.plan.sample_rate, self._sampling, self.plan.bands)
         batches = loader.draw(self._sampler, self.ledger.steps, physical_size, settings.log_raw_metrics)
-        plain_batches = []
-
-        def examples() -> Iterator[Group]:
-            for batch in batches:
-                plain_batches.extend([] if batch.plain is None else [(batch.plain, batch.size)])
-                yield from map(self._step.ready, batch.groups)
-
-        with self._secretly_seeded():
-            with self._withheld():
-                self._engine.accumulate(examples(), self._empty_total(trainable), not settings.log_raw_metrics)
-            if settings.log_raw_metrics and not plain_batches and self._processes.world_size > 1:
-                # The other processes wait for this one in every synchronised `self.log`.
-                plain_batches.append((loader.any_row(self._sampling), 1))
-            if plain_batches:
-                self._charge()
-            outputs = run_with_logs(self._module, self._step, plain_batches) if plain_batches else None
-        self._withholding.announce(self._engine.guard.withheld_names)
-        self._report_slow_spots()
+        self._outputs = self.runner.train(batches, self._empty_total(trainable), loader)
         self._holds_raw_sum = True
-        self._outputs = outputs or self._withheld_outputs
         return self._outputs
 
     def release(self) -> None:
         """Add the noise, and only then let `.grad` point at the sum."""
         assert self._total is not None
         assert self._holds_raw_sum
-        self._charge()
+        self._dataset_budget.charge_once()
         self._holds_raw_sum = False
         norms = self.clip_norms
         count_share = norms.tracking.budget_share if norms.tracking else 0.0
         self._noise_stds, unclipped = release_step(
             self._total, self.ledger, self.journal, norms.shares, count_share, self._noise, self._processes
         )
+        if self.ledger.steps == self.plan.first_step + 1:  # from now on, a second resume from this start is a fork
+            self._dataset_budget.note_progress()
         for parameter, gradient in self._total.totals.items():
             parameter.grad = gradient.detach().to(parameter.dtype)
         if unclipped is not None:
@@ -155,6 +125,7 @@ class PrivateFit:
 
     def update_record(self) -> None:
         self.clip_norms.remember()
+        self._dataset_budget.note_progress()
 
     def close(self) -> None:
         self._cleanup.close()
@@ -163,23 +134,6 @@ class PrivateFit:
         self.journal.close(was_killed=self._trainer.received_sigterm or may_have_lost_peer)
         self.update_record()
         self._total, self._noise = None, Noise(self._random)
-        if self._is_charged:
-            self._dataset_budget.note_progress()
-
-    def _charge(self) -> None:
-        """As late as can be, so that a run which is refused at its first step costs the dataset nothing."""
-        if not self._is_charged:
-            self._dataset_budget.charge()
-            self._is_charged = True
-
-    def _secretly_seeded(self) -> contextlib.AbstractContextManager[None]:
-        """Under a known seed, an example's presence would shift the others' random numbers in a known way."""
-        return seeded(self._sampling.seed(), self._module.device)
-
-    @contextlib.contextmanager
-    def _withheld(self) -> Iterator[None]:
-        with self._withholding.during_step(), naming_batch_norm(self._module), refusing_collectives():
-            yield
 
     def _trainable(self) -> list[Tensor]:
         """Whatever is trainable now, which may change during a run. Clears all gradients."""
@@ -200,14 +154,11 @@ class PrivateFit:
     def _prepare(self, loader: PoissonLoader, trainable: list[Tensor], physical_size: int) -> None:
         """What comes before the first step of a fit."""
         refuse_parameters(self._module, trainable)
-        module, population, raw = self._module, loader.population, self._settings.log_raw_metrics
-        with self._secretly_seeded(), self._withheld():
-            rehearse(module, self._engine, self._step, population, trainable, self._withholding, physical_size, raw)
-        self._withheld_outputs |= StandIn(self._engine.extra_outputs, population.batch_size).batch()
+        self.runner.rehearse(loader.population, trainable, physical_size)
         if self._survey_sigma is not None and (initial := InitialClipNorm.of(self._trainer)):
             self._estimate_clip_norms(initial.search, self._survey_sigma, loader, trainable, physical_size)
         if self._settings.compile:
-            self._engine.compile(WatchedInputs(self._trainer, self._step))
+            self.runner.compile()
 
     def _estimate_clip_norms(
         self, search: QuantileSearch, sigma: float, loader: PoissonLoader, trainable: list[Tensor], physical_size: int
@@ -216,10 +167,8 @@ class PrivateFit:
         search.refuse_if_swamped(sigma, self.plan.units, len(survey.bound))
         rate = search.sample_rate(sigma, self.plan.units, len(survey.bound))
         batches = loader.draw(Sampler(loader.shard_size, rate, self._sampling), 0, physical_size, with_plain=False)
-        with self._secretly_seeded(), self._withheld():
-            groups = (self._step.ready(group) for batch in batches for group in batch.groups)
-            self._engine.accumulate(groups, survey, keep_state=False)
-        self._charge()
+        self.runner.survey(batches, survey)
+        self._dataset_budget.charge_once()
         expected_size = rate * self.plan.units
         self.clip_norms.start_from(search.release(survey.norms(), expected_size, sigma, self._random, self._processes))
 
@@ -234,8 +183,3 @@ class PrivateFit:
             )
         if self._order:
             self._order.refuse_if_changed(loader.population)
-
-    def _report_slow_spots(self) -> None:
-        if new := [spot for spot in self._engine.slow_spots() if spot not in self._reported_slow_spots]:
-            self._reported_slow_spots.update(new)
-            rank_zero_warn("Private gradients are exact but fall back to a slower path. " + " ".join(new))

@@ -28,7 +28,7 @@ def evaluate(
     """Call `add` with the outcome of every row, once. `rows` come from `every_row`."""
     module, collector = trainer.lightning_module, _Collector(trainer.strategy.root_device, reader.classes, add)
     user_step = UserStep(trainer, lambda batch: reader.read(module, batch, is_held_out))
-    user_step.keeps_first_axis = trainer.strategy._fit._step.keeps_first_axis  # type: ignore[attr-defined]
+    user_step.keeps_first_axis = trainer.strategy._fit.runner.step.keeps_first_axis  # type: ignore[attr-defined]
 
     def step(sized_batch: Any, is_mapped: bool) -> None:
         unit_size, batch = sized_batch
