@@ -35,7 +35,7 @@ class RecipeModule(L.LightningModule):
     def configure_callbacks(self) -> list[L.Callback]:
         data = self.hparams.get("private_metrics")
         require(data in (None, "training", "validation"), "model.private_metrics", data, "training or validation")
-        if data is None or not is_private(self.trainer):
+        if data is None or not is_private(self.trainer) or self.trainer.state.fn != "fit":
             return []
         if self.validates_privately:
             self.trainer.limit_val_batches = 0  # exact figures beside the noised ones would give the data away
