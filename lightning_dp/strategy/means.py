@@ -1,4 +1,6 @@
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -6,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_dp.errors import PrivacyError, require_number
-from lightning_dp.mechanism import release_mean
+from lightning_dp.mechanism import SecretRandom, release_mean
 from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.base import PrivateStrategy
 
@@ -23,12 +25,30 @@ def private_mean(trainer: Trainer, values: Any, bound: float, budget_share: floa
         budget_share: The share of the budget, in the sense of `AdaptiveClipping`: training noise grows by about
             1/√(1 − share). With no `PrivacyBudget`, the mean's noise multiplier is the strategy's σ/√share.
     """
+    bound = require_number("bound", bound, above=0)
+    rows = as_rows(values)
+    mean = released_once(
+        trainer, "private_mean", rows, str(bound), budget_share, functools.partial(release_mean, rows, bound)
+    )
+    return mean.view(rows.shape[1:])
+
+
+def released_once(
+    trainer: Trainer,
+    name: str,
+    rows: Tensor,
+    terms: str,
+    budget_share: float,
+    release: Callable[[float, SecretRandom], Tensor],
+) -> Tensor:
+    """Book `release` as one Gaussian release and make it, unless the run has it already. Returns it flat.
+
+    A stored value is known by the call's place among such calls, the shape of `rows`, `terms` and the share.
+    """
     strategy = trainer.strategy
     if not isinstance(strategy, PrivateStrategy):
-        raise PrivacyError("`private_mean` books its cost in a ledger. Write `Trainer(strategy=DPStrategy(), ...)`.")
-    bound = require_number("bound", bound, above=0)
+        raise PrivacyError(f"`{name}` books its cost in a ledger. Write `Trainer(strategy=DPStrategy(), ...)`.")
     budget_share = require_number("budget_share", budget_share, above=0, below=1)
-    values = _as_rows(values)
 
     in_hook = lightning_internals.is_running(trainer)
     is_restored = strategy.is_training or (in_hook and strategy.mean_calls[in_hook])
@@ -36,20 +56,20 @@ def private_mean(trainer: Trainer, values: Any, bound: float, budget_share: floa
         strategy.restore_record(strategy.load_checkpoint(path, lightning_internals.loads_weights_only()))
     strategy.mean_calls[in_hook] += 1
     place = f"{'hook' if in_hook else 'direct'} {strategy.mean_calls[in_hook]}"
-    call = f"{place}: {list(values.shape)}, {bound}, {budget_share}"
+    call = f"{place}: {list(rows.shape)}, {terms}, {budget_share}"
     record, settings = strategy.record, strategy.settings
     if call not in record.means:
         if strategy.is_training:
-            raise PrivacyError("`private_mean` was called after σ was fixed. Call it in `setup` or `on_fit_start`.")
-        sigma = strategy.book_mean(trainer, budget_share, len(values))
-        mean = release_mean(values, bound, sigma, settings.random("mean", len(record.ledger.means)))
+            raise PrivacyError(f"`{name}` was called after σ was fixed. Call it in `setup` or `on_fit_start`.")
+        sigma = strategy.book_mean(trainer, budget_share, len(rows))
+        value = release(sigma, settings.random("mean", len(record.ledger.means)))
         # The first process's draw is the release. The others' are never seen.
-        record.means[call], record.ledger = strategy.broadcast((mean.flatten().tolist(), record.ledger))
-    dtype = values.dtype if values.is_floating_point() else torch.get_default_dtype()
-    return torch.tensor(record.means[call], dtype=dtype, device=values.device).view(values.shape[1:])
+        record.means[call], record.ledger = strategy.broadcast((value.flatten().tolist(), record.ledger))
+    dtype = rows.dtype if rows.is_floating_point() else torch.get_default_dtype()
+    return torch.tensor(record.means[call], dtype=dtype, device=rows.device)
 
 
-def _as_rows(values: Any) -> Tensor:
+def as_rows(values: Any) -> Tensor:
     with contextlib.suppress(TypeError, ValueError, RuntimeError):  # their messages could quote data
         is_list_of_tensors = isinstance(values, list | tuple) and all(isinstance(row, Tensor) for row in values)
         rows = torch.stack(values) if is_list_of_tensors else torch.as_tensor(values)
