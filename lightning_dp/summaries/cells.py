@@ -4,6 +4,7 @@ A cell means the same whatever the other rows hold, and whatever type they made 
 unit could change what all the others add. A refusal names the row, and never quotes a cell.
 """
 
+import contextlib
 import datetime
 import decimal
 import numbers
@@ -20,6 +21,7 @@ from lightning_dp.tables.columns import WHITESPACE
 from lightning_dp.tables.spellings import NOT_AN_ID, PLAIN_NUMBER, POINT_MAY_GROUP, number_readings, plain_id
 
 MAY_HAVE_A_PLAINER_SPELLING = r"^[0+-]|[.,]0+$|[^\x00-\x7f]"
+_HOLDS_EXACTLY = {"floating": np.float64, "integer": np.int64}
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Column:
     name: str
     cells: pa.ChunkedArray
     lines: np.ndarray | None = None
+    separator: str = ""
 
     @classmethod
     def of(cls, source: str, name: str, values: Any) -> "Column":
@@ -46,7 +49,7 @@ class Column:
 
 
 def as_arrow(name: str, values: Any) -> pa.ChunkedArray:
-    """Python objects become text one by one, since inferring a common type would let one change the others."""
+    """Mixed objects become text one by one, since inferring a common type would let one change the others."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return pa.chunked_array(values)
     if isinstance(values, pd.Series | pd.Index | pd.Categorical) and isinstance(values.dtype, pd.CategoricalDtype):
@@ -58,7 +61,10 @@ def as_arrow(name: str, values: Any) -> pa.ChunkedArray:
         values = np.asarray(values) if hasattr(values, "__array__") else np.fromiter(values, object)
     if values.ndim != 1:
         raise PrivacyError(f"`{name}` must be one column, but has {values.ndim} dimensions.")
-    if values.dtype == object and pd.api.types.infer_dtype(values, skipna=False) != "string":
+    if values.dtype == object and (kind := pd.api.types.infer_dtype(values, skipna=False)) != "string":
+        if kind in _HOLDS_EXACTLY:
+            with contextlib.suppress(OverflowError):
+                return pa.chunked_array([np.array(list(values), _HOLDS_EXACTLY[kind])])
         values = pa.array([text_of(value) for value in values], pa.large_string())
     return pa.chunked_array(pa.array(values, from_pandas=True))
 
@@ -127,7 +133,7 @@ def read_numbers(column: Column, decimal_mark: str | None = None) -> np.ndarray:
 
 def _parse(column: Column, decimal_mark: str | None) -> np.ndarray:
     rows, texts = distinct_texts(column)
-    texts = pc.utf8_lower(texts)
+    texts = pc.utf8_lower(pc.utf8_normalize(texts, "NFKC"))
     plain = _matches(texts, PLAIN_NUMBER) & ~_matches(texts, POINT_MAY_GROUP)
     with_point = np.array(pc.if_else(plain, texts, "nan").cast(pa.float64()))
     with_comma = with_point.copy()
@@ -137,8 +143,9 @@ def _parse(column: Column, decimal_mark: str | None) -> np.ndarray:
         )
     point, comma = ~np.isnan(with_point), ~np.isnan(with_comma)
     if decimal_mark is None:
-        # Other rows can cast doubt on 1.234, and so cause a refusal. They never change a reading.
-        doubtful = point & comma & (with_point != with_comma) & (_matches(texts, ",") | (comma & ~point).any())
+        # Semicolons and other rows can cast doubt on 1.234, and so cause a refusal. They never change a reading.
+        suggests_commas = column.separator == ";" or (comma & ~point).any()
+        doubtful = point & comma & (with_point != with_comma) & (_matches(texts, ",") | suggests_commas)
         column.refuse(doubtful[rows], "has a mark that may be for decimals or for thousands. Set `decimal` to . or ,")
     return np.where(comma & (~point | (decimal_mark == ",")), with_comma, with_point)[rows]
 

@@ -1,6 +1,8 @@
 """The keys that a report declares, and which of them a row belongs to."""
 
 import re
+import unicodedata
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -12,31 +14,32 @@ from lightning_dp.tables.spellings import plain_id
 
 MAX_KEYS = 1_000_000
 UNDECLARED, _AMBIGUOUS, _DAMAGED = -1, -2, -3
-_HEXADECIMAL = re.compile(r"0x[0-9a-f]{1,32}", re.IGNORECASE)
+_HEXADECIMAL = re.compile(r"0x[0-9a-f]{1,32}")
 _MISSING_OR_ROUNDED = re.compile(r"|\d[.,]\d+e\+\d\d", re.IGNORECASE)
 _GIVE_IN_FULL = "is missing, or was rounded to a form like 1.2E+17. Give the key in full."
 
 
 class Keys:
-    """Public keys, as text. A key matches as it is written or, failing that, as a whole number: 7.0, 007 or 0x7."""
+    """Public keys, as text. A key matches as written or, failing that, in another case or as 7.0, 007 or 0x7 for 7."""
 
     def __init__(self, column: Column) -> None:
-        if not 0 < len(column.cells) <= MAX_KEYS:
-            raise PrivacyError(f"{column.source} must declare between 1 and {MAX_KEYS:,} keys.")
+        _check_count(column.source, column.cells)
         rows, texts = distinct_texts(column)
         self.names: list[str] = texts.take(rows).to_pylist()
         column.refuse([bool(_MISSING_OR_ROUNDED.fullmatch(name)) for name in self.names], _GIVE_IN_FULL)
         self._as_written: dict[str, int] = {}
-        self._as_numbers: dict[str, int] = {}
+        self._as_plain: dict[str, int] = {}
         for index, name in enumerate(self.names):
             if (first := self._as_written.setdefault(name, index)) != index:
                 column.refuse(np.arange(index + 1) == index, f"repeats {column.place(first)}. Declare each key once.")
             plain = _plain_key(name)
-            self._as_numbers[plain] = _AMBIGUOUS if plain in self._as_numbers else index
+            self._as_plain[plain] = _AMBIGUOUS if plain in self._as_plain else index
 
     @classmethod
     def read(cls, source: Any, key_column: str = "key", unit_column: str = "unit") -> "Keys":
         if not is_table(source):
+            if isinstance(source, Sized):  # before a huge range is written out
+                _check_count("keys", source)
             return cls(Column.of("keys", "keys", source))
         columns = read_source(source, "keys", [key_column], [unit_column])
         if unit_column in columns:
@@ -56,16 +59,20 @@ class Keys:
         rows, texts = distinct_texts(column)
         found = np.fromiter(map(self._find, texts.to_pylist()), np.int32, len(texts))[rows]
         column.refuse(found == _DAMAGED, _GIVE_IN_FULL)
-        column.refuse(found == _AMBIGUOUS, "is a number that several declared keys spell. Write it as one of them.")
+        column.refuse(found == _AMBIGUOUS, "could mean several of the declared keys. Write it as one of them.")
         return found
 
     def _find(self, text: str) -> int:
         if text in self._as_written:
             return self._as_written[text]
-        return _DAMAGED if _MISSING_OR_ROUNDED.fullmatch(text) else self._as_numbers.get(_plain_key(text), UNDECLARED)
+        return _DAMAGED if _MISSING_OR_ROUNDED.fullmatch(text) else self._as_plain.get(_plain_key(text), UNDECLARED)
+
+
+def _check_count(source: str, keys: Sized) -> None:
+    if not 0 < len(keys) <= MAX_KEYS:
+        raise PrivacyError(f"{source} must declare between 1 and {MAX_KEYS:,} keys.")
 
 
 def _plain_key(text: str) -> str:
-    if text.lower() in ("true", "false"):
-        return text.lower()
+    text = unicodedata.normalize("NFKC", text).casefold()
     return str(int(text, 16)) if _HEXADECIMAL.fullmatch(text) else plain_id(text)

@@ -20,6 +20,7 @@ DISTRIBUTIONS: dict[str, type[DiscreteLaplace] | type[DiscreteGaussian]] = {
 #: The number of units is private here, so δ cannot follow it. This is well below one in any table that can be read.
 GAUSSIAN_DELTA = 1e-9
 SMALLEST_EPSILON = 1e-6  # keeps the noise far inside 64 bits
+_LARGEST_RHO = 100  # OpenDP's conversion to (ε, δ) overflows when there is next to no noise
 
 LedgerLike: TypeAlias = str | os.PathLike[str] | DatasetLedger | None
 
@@ -75,6 +76,8 @@ def epsilon_of(mechanism: str, scale: float, sensitivity: int, delta: float) -> 
     measurement = _measurement(mechanism, scale)
     if mechanism == "laplace":
         return measurement.map(sensitivity)
+    if (rho := measurement.map(sensitivity)) > _LARGEST_RHO:
+        return rho + 2 * math.sqrt(-rho * math.log(delta))  # Bun and Steinke's simpler bound, for ρ-zCDP
     return combinators.make_zCDP_to_approxDP(measurement).map(sensitivity).epsilon(delta)
 
 
@@ -88,7 +91,7 @@ def _calibrated_scale(noise: Noise) -> float:
         while not is_enough(scale):  # the quotient may have been rounded down
             scale = math.nextafter(scale, math.inf)
         return scale
-    # ε = ρ + 2√(ρ ln(1/δ)), with ρ = sensitivity² / 2σ², is looser than OpenDP's conversion, so it starts the search.
+    # The search starts where the simpler bound, with ρ = sensitivity² / 2σ², gives ε.
     log = -math.log(noise.delta)
     low, high = 0.0, noise.sensitivity * (math.sqrt(log + noise.epsilon) + math.sqrt(log)) / noise.epsilon / 2**0.5
     while not is_enough(high):

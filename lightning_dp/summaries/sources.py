@@ -23,7 +23,7 @@ def is_table(source: Any) -> bool:
 def read_source(source: Any, role: str, required: Collection[str], optional: Collection[str] = ()) -> dict[str, Column]:
     """The columns under the names given here. In the source, names may differ in case, spacing and punctuation."""
     wanted = [*required, *optional]
-    place, table, lines = role, source, None
+    place, table, lines, separator = role, source, None, ""
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         place = str(path)
@@ -35,6 +35,7 @@ def read_source(source: Any, role: str, required: Collection[str], optional: Col
             except MissingHeaderError:
                 raise _lacks(place, required) from None  # that error quotes the first line, which may be a record
             table, lines = read_columns(path, delimited, MAX_BYTES)
+            separator = delimited.separator
 
     if isinstance(table, pa.Table):
         named = list(zip(table.column_names, table.columns, strict=True))
@@ -45,7 +46,9 @@ def read_source(source: Any, role: str, required: Collection[str], optional: Col
     found = positions(place, [name for name, _ in named], wanted)
     if not found.keys() >= set(required):
         raise _lacks(place, required)
-    columns = {name: Column(place, name, as_arrow(name, named[index][1]), lines) for name, index in found.items()}
+    columns = {
+        name: Column(place, name, as_arrow(name, named[index][1]), lines, separator) for name, index in found.items()
+    }
     if len({len(column.cells) for column in columns.values()}) > 1:
         raise PrivacyError(f"The columns of `{role}` differ in length.")
     return columns

@@ -1,5 +1,6 @@
 """Reads a whole table into Arrow columns. Delimited text stays text: no column's type is inferred from its cells."""
 
+import codecs
 import contextlib
 import itertools
 import zlib
@@ -17,7 +18,6 @@ from lightning_dp.tables.records import Delimited, InputError, check_size, opene
 CELLS_AT_ONCE = 200_000
 PARQUET_SUFFIXES = (".parquet", ".pq")
 WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # what `str.strip` removes
-SIMPLY_QUOTED = r'^(?:[^"]*| *"[^"]*")$'
 
 
 def read_columns(path: Path, table: Delimited, max_bytes: int) -> tuple[pa.Table, np.ndarray]:
@@ -57,18 +57,23 @@ def _read_at_once(path: Path, table: Delimited, max_bytes: int) -> tuple[list[pa
     with contextlib.suppress(pa.ArrowInvalid, OSError, EOFError, zlib.error), opener(path)(path, "rb") as file:
         content = file.read(max_bytes + 1)
         check_size(path, len(content), max_bytes)
+        if b'"' in content and not _has_plain_quotes(content, table.separator):
+            return None
         columns = pyarrow.csv.read_csv(
             pa.py_buffer(content),
             pyarrow.csv.ReadOptions(column_names=names, skip_rows=table.header_line - 1),
-            pyarrow.csv.ParseOptions(delimiter=table.separator, quote_char=False, ignore_empty_lines=False),
+            pyarrow.csv.ParseOptions(delimiter=table.separator, ignore_empty_lines=False),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         ).columns
-        if b'"' in content:
-            if not all(pc.all(pc.match_substring_regex(column, SIMPLY_QUOTED)).as_py() for column in columns):
-                return None
-            columns = [pc.utf8_trim(column, ' "') for column in columns]
         columns = [pc.utf8_trim(column[1:], WHITESPACE) for column in columns]
         filled = np.any([pc.not_equal(column, "").to_numpy() for column in columns], axis=0)
         lines = table.header_line + 1 + np.flatnonzero(filled)
         return (columns if filled.all() else [column.filter(filled) for column in columns]), lines
     return None
+
+
+def _has_plain_quotes(content: bytes, separator: str) -> bool:
+    """Whether quotes only ever enclose a whole cell, on one line. Arrow and `csv` differ on any other use."""
+    cell = rf'(?:[^"\r\n{separator}]*|"(?:[^"\r\n]|"")*")'
+    text = pa.scalar(content.removeprefix(codecs.BOM_UTF8), pa.large_binary())
+    return pc.match_substring_regex(text, rf"^{cell}(?:[\r\n{separator}]{cell})*$").as_py()

@@ -90,7 +90,7 @@ def holds(header: list[str], layout: Collection[str]) -> bool:
 
 
 def opener(path: Path) -> Callable[..., IO[Any]]:
-    return gzip.open if path.suffix.lower() == ".gz" else open  # type: ignore[return-value]
+    return gzip.open if path.suffix.lower() == ".gz" else open
 
 
 def _rows(path: Path, records: Iterator[Record], header: list[str], separator: str) -> Iterator[Record]:

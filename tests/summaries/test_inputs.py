@@ -50,8 +50,8 @@ def test_a_row_that_changes_the_column_types_changes_no_other_unit():
 
 def test_keys_match_as_written_and_then_as_numbers():
     rows = [(unit, key, 2**unit) for unit, key in enumerate(["7", "007", "12.0", " 0x0C", "NA", "1.10", "1.1", "A"])]
-    assert totals(rows, [7, "007", 12, "NA", "1.10", "a"]) == [1, 2, 12, 16, 32, 0]
-    with pytest.raises(PrivacyError, match=r"row 1: `key` is a number that several"):
+    assert totals(rows, [7, "007", 12, "NA", "1.10", "a"]) == [1, 2, 12, 16, 32, 128]
+    with pytest.raises(PrivacyError, match=r"row 1: `key` could mean several"):
         totals([(1, "07", 1)], [7, "007"])
 
 
@@ -97,10 +97,29 @@ def test_a_list_of_keys_may_hold_separators(text):
     assert totals([(1, "a, b", 1), (2, "c;d", 2)], saved(text)) == [1, 2]
 
 
-CELLS = st.sampled_from(["", " ", "a", " 7 ", '"a"', ' " a"', '""', '"a,b"', 'a"', '"', "\xa0é\x1c", "\x00", "\ufeffa"])
+CELLS = st.sampled_from(
+    [
+        "",
+        " ",
+        "a",
+        " 7 ",
+        '"a"',
+        ' " a"',
+        '""',
+        '"a,b"',
+        '"a""b"',
+        '"a" ',
+        '"\n"',
+        'a"',
+        '"',
+        "\xa0é\x1c",
+        "\x00",
+        "\ufeffa",
+    ]
+)
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.tuples(CELLS, CELLS).map(",".join) | st.just(""), max_size=3), st.sampled_from(["\n", "\r\n", "\r"]))
 def test_the_fast_reader_agrees_with_the_row_reader(lines, ending):
     path = Path(saved(ending.join(["title", "", "x,y", *lines])))
@@ -146,6 +165,8 @@ def test_the_decimal_mark_can_be_given():
     rows = saved("unit;key;value\n1;a;1,250\n2;b;1.500\n")
     assert totals(rows, ["a", "b"], scale=4, decimal=",") == [1.25, 1500]
     assert totals(rows, ["a", "b"], scale=4, decimal=".") == [1250, 1.5]
+    with pytest.raises(PrivacyError, match="line 2: `value` has a mark"):
+        totals(saved("unit;key;value\n2;b;1.500\n"), ["b"])
 
 
 def test_a_file_with_no_header_is_not_quoted():
@@ -167,6 +188,7 @@ def test_a_file_past_the_limit_is_refused_unread():
         ({"keys": ["a", "b", " a"]}, "row 3: `keys` repeats row 1"),
         ({"keys": ["a", None]}, "row 2: `keys` is missing"),
         ({"keys": []}, "between 1 and"),
+        ({"keys": range(10**12)}, "between 1 and"),
         ({"keys": frame([(1, "a", 1)])}, "it is the data"),
         ({"data": [(1, "a", 1)]}, "must be a DataFrame"),
         ({"epsilon": float("inf")}, "`epsilon`"),

@@ -79,7 +79,9 @@ def test_spread_and_tails_match_a_sum_over_the_support(kind, log_weight, scale):
         assert distribution.difference_tail(beyond) == pytest.approx(differences[abs(support) > beyond].sum(), abs=1e-5)
 
 
-@pytest.mark.parametrize(("epsilon", "delta", "sensitivity"), [(0.5, 1e-6, 1), (3, 1e-9, 4), (10, 1e-5, 100)])
+@pytest.mark.parametrize(
+    ("epsilon", "delta", "sensitivity"), [(0.5, 1e-6, 1), (3, 1e-9, 4), (10, 1e-5, 100), (300, 1e-6, 400)]
+)
 def test_gaussian_noise_meets_its_delta_and_is_not_far_too_much(epsilon, delta, sensitivity):
     def exact_delta(sigma):
         chances = np.exp(-0.5 * (np.arange(-5000, 5001) / sigma) ** 2)
@@ -88,3 +90,12 @@ def test_gaussian_noise_meets_its_delta_and_is_not_far_too_much(epsilon, delta, 
 
     sigma = Noise.checked("gaussian", epsilon, delta, sensitivity).distribution.scale
     assert exact_delta(sigma) <= delta < exact_delta(0.85 * sigma)
+
+
+@pytest.mark.parametrize("mechanism", ["laplace", "gaussian"])
+def test_noise_falls_over_the_whole_range_of_epsilon(mechanism):
+    stds = [
+        summary_report(frame([]), ["a"], 10.0**power, mechanism=mechanism).noise_std for power in (-6, 0, 3, 5, 300)
+    ]
+    assert stds == sorted(set(stds), reverse=True)
+    assert stds[-1] == 0
