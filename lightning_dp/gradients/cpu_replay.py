@@ -24,7 +24,8 @@ from lightning_dp.gradients.tape import Unmappable
 
 # Where the average kernel writes more than this, padding costs about as much as Python does.
 _MOST_BYTES_A_KERNEL = 1 << 20
-# A size is recorded once it has come this often, so that rare sizes and short runs cost nothing.
+# A size is recorded once it has come this often, so that rare sizes and short runs cost nothing. Up to ten times
+# as often as kernels near that limit, since a replay then saves less.
 _SIGHTINGS = 10
 # Recording takes about as long as this many replays save.
 _BREAK_EVEN = 30
@@ -50,12 +51,14 @@ class CpuReplay(Replay[_Graph]):
         #: For each outline, the size from which ordinary passes are as quick.
         self._too_large: dict[Hashable, float] = {}
         self._sightings: Counter[Hashable] = Counter()
+        self._sightings_needed: float = _SIGHTINGS
         self._replays = self._times_wasted = 0
 
     def add(self, examples: Examples, total: ClippedSum) -> bool:
         outline, size = outline_of(examples), padded_size(examples.size)
         self._sightings[outline, size] += 1
-        if self._sightings[outline, size] < _SIGHTINGS or size >= self._too_large.get(outline, math.inf):
+        is_rare = (outline, size) not in self._graphs and self._sightings[outline, size] < self._sightings_needed
+        if is_rare or size >= self._too_large.get(outline, math.inf):
             return False
         return super().add(examples, total)
 
@@ -91,9 +94,10 @@ class CpuReplay(Replay[_Graph]):
         examples, randomness = stage.examples(size), Randomness(total.flat.device)
         try:
             graph = self._on_made_up(examples, total)
-            if (excess := graph.recording.bytes / graph.recording.kernels / _MOST_BYTES_A_KERNEL) > 1:
-                self._too_large[outline_of(examples)] = size / excess / 2
+            if (load := graph.recording.bytes / graph.recording.kernels / _MOST_BYTES_A_KERNEL) > 1:
+                self._too_large[outline_of(examples)] = size / load / 2
                 return None
+            self._sightings_needed = _SIGHTINGS * max(1, 10 * load)
             randomness.restore()
             replayed = graph.gradients(examples)
             randomness.restore()

@@ -225,6 +225,12 @@ def test_a_pass_that_is_mostly_arithmetic_is_left_alone(replays):
     assert not replays
 
 
+def test_a_size_is_recorded_only_once_it_is_common(replays, monkeypatch):
+    monkeypatch.setattr(cpu_replay, "_SIGHTINGS", 5)
+    fit(Task(mlp()), table(8), 8)
+    assert len(replays) == 2  # after four ordinary passes, one that notes the Python values, and one that records
+
+
 def test_unfreezing_records_again(replays):
     class Thawing(Task):
         def on_train_batch_start(self, batch, batch_idx):
