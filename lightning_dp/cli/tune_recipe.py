@@ -34,10 +34,10 @@ def tune_recipe(config: Path, overrides: list[str], args: argparse.Namespace) ->
     with quiet_lightning():
         parts = _Parts(config, overrides, PrivacyOptions(), lambda: RunFolder(args.out))
         if synthetic := getattr(parts.datamodule, "synthetic", False):
-            print(SYNTHETIC, flush=True)
+            print(f"{SYNTHETIC}\nTo be quick, the search uses fewer records and runs by default.", flush=True)
         seeds = (2 if synthetic else 3) if args.seeds is None else args.seeds
         goal = Goal(args.epsilon, args.tolerance, seeds, args.metric, args.mode)
-        experiment = Experiment(lambda: copy.deepcopy(parts.model), parts.data, parts.trainer_options(), args.ledger)
+        experiment = Experiment(parts.fresh_model, parts.data, parts.trainer_options(), args.ledger)
 
         def identify(trainer: L.Trainer) -> dict[str, str]:
             # A recipe's loaders hold computed features, whose last digits can differ from one process to the next.
@@ -73,8 +73,15 @@ class _Parts(RecipeCLI):
         if self.config.get(_SIZE_KEY) and not any("synthetic_size" in argument for argument in self.arguments):
             self.config[_SIZE_KEY] = math.ceil(self.config[_SIZE_KEY] * SYNTHETIC_SHARE)
 
-    def instantiate_trainer(self, **kwargs: Any) -> Any:
+    def instantiate_classes(self) -> None:
+        self.config_init = self.parser.instantiate_classes(self.config)
+        self.datamodule, self.untrained = self.config_init.get("data"), self.config_init["model"]
         place_in_run(self.config_init["trainer"])
+
+    def fresh_model(self) -> L.LightningModule:
+        self.model = copy.deepcopy(self.untrained)
+        self._add_configure_optimizers_method_to_model(None)  # from the config's `optimizer` section, if it has one
+        return self.model
 
     def data(self) -> dict[str, Any]:
         """The recipes keep only what comes from each record alone. Other data modules may keep a baseline's results."""
@@ -83,7 +90,7 @@ class _Parts(RecipeCLI):
     def trainer_options(self) -> dict[str, Any]:
         options = dict(self.config_init["trainer"].items(branches=False))
         callbacks: list[L.Callback] = options["callbacks"]
-        if _is_built_in(self.model) and not any(hasattr(callback, "monitor") for callback in callbacks):
+        if _is_built_in(self.untrained) and not any(hasattr(callback, "monitor") for callback in callbacks):
             options["check_val_every_n_epoch"] = sys.maxsize  # nothing reads the figures before the end
         return options
 

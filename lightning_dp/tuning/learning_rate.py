@@ -35,11 +35,12 @@ class LearningRate(Callback):
         self.factor = require_number("factor", factor, above=0)
         self.schedule = schedule
         self._steps = math.inf
-        self._own_rates: list[Any] = []
+        #: A stack, since the hooks run again when an optimizer's `step` calls its parent's.
+        self._own_rates: list[list[Any]] = []
         self._hooks: list[RemovableHandle] = []
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._steps = trainer.estimated_stepping_batches
+        self._steps, self._own_rates = trainer.estimated_stepping_batches, []
         if self.schedule in ("linear", "cosine") and not 0 <= self._steps < math.inf:
             raise PrivacyError(f"A {self.schedule} schedule needs the run's length. Set `max_epochs` or `max_steps`.")
         if self.schedule == "own":
@@ -62,10 +63,10 @@ class LearningRate(Callback):
             self._hooks.pop().remove()
 
     def _scale(self, optimizer: Optimizer, *_: Any) -> None:
-        self._own_rates = [group["lr"] for group in optimizer.param_groups]
-        for group in optimizer.param_groups:
-            group["lr"] = self.factor * group["lr"]
+        self._own_rates.append([group["lr"] for group in optimizer.param_groups])
+        for group, rate in zip(optimizer.param_groups, self._own_rates[0], strict=True):
+            group["lr"] = self.factor * rate
 
     def _restore(self, optimizer: Optimizer, *_: Any) -> None:
-        for group, rate in zip(optimizer.param_groups, self._own_rates, strict=True):
+        for group, rate in zip(optimizer.param_groups, self._own_rates.pop(), strict=True):
             group["lr"] = rate

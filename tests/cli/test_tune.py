@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 
+import lightning as L
 import pytest
 import yaml
 
@@ -52,6 +53,15 @@ def test_the_winning_config_runs_and_other_data_is_not_mixed_in(cli, monkeypatch
     assert "Resuming after 4 runs" in cli(*TUNE).err
     write_payments(301)
     assert "differs from this one in its data" in cli(*TUNE).err
+
+
+@pytest.mark.filterwarnings("ignore:.*configure_optimizers")
+def test_a_config_may_name_the_optimizer(cli, monkeypatch):
+    write_payments(300)
+    monkeypatch.setattr(FraudDetector, "optimizer_step", L.LightningModule.optimizer_step)
+    outcome = cli(*TUNE, "--optimizer", "Adam", "--optimizer.lr", 0.1)
+    assert outcome.status == 0, outcome.err
+    assert yaml.safe_load(Path("out/best.yaml").read_text())["optimizer"]["init_args"]["lr"] == 0.1
 
 
 def test_a_file_that_tuning_did_not_write_is_not_replaced(cli):

@@ -55,6 +55,7 @@ def expected(scheduler, first):
 
 @pytest.mark.parametrize("own", [halving, one_cycle])
 def test_the_factor_scales_a_modules_own_schedule(own):
+    torch.optim.SGD(mlp().parameters())  # from now on, the parent's `step` runs hooks too
     assert rates(own, LearningRate(3.0), accumulate_grad_batches=2) == expected(own, 0.3)
 
 

@@ -1,5 +1,6 @@
 """`tune` on a user's own module: what it spends, what it writes, and how it resumes."""
 
+import functools
 import json
 import math
 from pathlib import Path
@@ -163,6 +164,7 @@ def test_what_a_data_module_keeps_from_the_baseline_reaches_no_trial():
         ({"strategy": "ddp"}, "one device"),
         ({"ledger": "ledger.json"}, "has only"),
         ({"model": "model"}, "LightningModule"),
+        ({"model": functools.partial(Validated, net=nn.Linear(2, 2))}, "same weights"),
         ({"model": Validated(net=nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))}, "BatchNorm"),
         ({"model": Validated(lr=math.inf)}, "diverge"),
     ],
@@ -179,7 +181,7 @@ def test_refusals_come_before_any_epsilon_is_spent(changes, cause):
 @pytest.mark.parametrize(
     ("logged", "metric", "mode"),
     [
-        (["val_loss", "val_accuracy", "val_auroc"], "val_auroc", "max"),
+        (["val_loss", "val_auroc", "val_accuracy"], "val_auroc", "max"),
         (["val/loss", "val/acc"], "val/acc", "max"),
         (["val_rmse"], "val_rmse", "min"),
     ],

@@ -31,7 +31,12 @@ DEFAULT_EPSILON = 3.0
 _ONE_DEVICE = (
     "Tuning runs on one device. Use `DPStrategy` and `devices=1`, with the batch size of all devices together."
 )
-_UNSEEN = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+_UNSEEN = {
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class Experiment:
     ) -> None:
         self._model, self._data = model, data
         self.options = {"devices": 1, **trainer}
-        self.options.pop("logger", None)
+        self._logger = self.options.pop("logger", None)
         strategy = self.options.pop("strategy", "auto")
         strategy = DPStrategy() if strategy == "auto" else strategy
         if not isinstance(strategy, DPStrategy):
@@ -109,7 +114,7 @@ class Experiment:
     def private_options(self, candidate: Candidate, epsilon: float) -> dict[str, Any]:
         """The Trainer's arguments for a private run."""
         budget = PrivacyBudget(**self.budget_arguments(epsilon))
-        return self._options(candidate, self._strategy(candidate), [budget, *self.callbacks])
+        return self._options(candidate, self._strategy(candidate), [budget, *self.callbacks]) | {"logger": self._logger}
 
     def private(self, candidate: Candidate, epsilon: float, repeat: int, logger: Logger) -> L.Trainer:
         options = self.private_options(candidate, epsilon)
@@ -154,14 +159,14 @@ class Experiment:
                     raise stop.__context__ from None
                 raise
 
-    def _ordinary_callbacks(self, *also: type) -> list[L.Callback]:
-        kept = copy.deepcopy([c for c in self.callbacks if isinstance(c, also) or not isinstance(c, PrivacyCallback)])
+    def _ordinary_callbacks(self, *also: type[L.Callback]) -> list[L.Callback]:
+        kept = copy.deepcopy([c for c in self.callbacks if not isinstance(c, PrivacyCallback) or isinstance(c, also)])
         for stopper in (callback for callback in kept if isinstance(callback, EarlyStopping)):
             stopper.strict = False  # it may watch a figure that only a private run logs
         return kept
 
     def _strategy(self, candidate: Candidate, **changes: Any) -> DPStrategy:
-        return DPStrategy(**asdict(self.settings) | {"max_grad_norm": candidate.max_grad_norm} | changes)
+        return DPStrategy(**asdict(replace(self.settings, max_grad_norm=candidate.max_grad_norm, **changes)))
 
     def _options(self, candidate: Candidate, strategy: Any, callbacks: Sequence[L.Callback]) -> dict[str, Any]:
         rate = LearningRate(candidate.learning_rate_factor, candidate.schedule)
@@ -176,8 +181,8 @@ class _Discard(TorchCheckpointIO):
 def _unseen_trainer(options: dict[str, Any], loggers: list[Logger], *observers: L.Callback) -> L.Trainer:
     """It shows nothing and writes no weights. `self.logger` accepts any call that a module makes."""
     callbacks = [c for c in options["callbacks"] if not isinstance(c, Checkpoint | ProgressBar | ModelSummary)]
-    changes = {"callbacks": [*observers, *callbacks], "logger": [DummyLogger(), *loggers], "num_sanity_val_steps": 0}
-    trainer = L.Trainer(**options | _UNSEEN | changes)
+    options = {**options, **_UNSEEN, "callbacks": [*observers, *callbacks], "logger": [DummyLogger(), *loggers]}
+    trainer = L.Trainer(**options)
     if trainer.world_size > 1:
         raise PrivacyError(_ONE_DEVICE)
     trainer.strategy.checkpoint_io = _Discard()

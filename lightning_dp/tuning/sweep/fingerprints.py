@@ -44,11 +44,11 @@ def _parts(value: Any) -> Iterator[bytes]:
     if isinstance(value, torch.Tensor):
         yield f"{value.dtype}{value.shape}".encode()
         yield value.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
-    elif hasattr(value, "__array__"):  # arrays, pictures and tables
+    elif hasattr(value, "__array_interface__") or hasattr(value, "__array__"):  # arrays, pictures and tables
         array = np.asarray(value)
         yield from _parts(array.tolist()) if array.dtype.hasobject else [array.tobytes()]
     elif isinstance(value, DataLoader):
-        yield from _parts([value.batch_size, _rows(value.dataset)])
+        yield from _parts([value.batch_size, getattr(value.sampler, "indices", None), _rows(value.dataset)])
     elif isinstance(value, Path):
         with value.open("rb") as file:
             yield hashlib.file_digest(file, "sha256").digest()

@@ -11,7 +11,7 @@ from lightning_dp.errors import PrivacyError, require_choice, require_integer, r
 
 Mode = Literal["max", "min"]
 
-_USUAL_METRICS = ("auroc", "auc", "accuracy", "acc", "loss")
+_USUAL_METRICS = ({"auroc", "auc", "accuracy", "acc"}, {"loss"})
 _WORDS: dict[Mode, set[str]] = {
     "min": {"loss", "error", "err", "mse", "rmse", "mae", "mape", "nll", "perplexity", "ppl", "wer"},
     "max": {"auroc", "auc", "accuracy", "acc", "precision", "recall", "f1", "r2", "iou", "dice", "kappa"},
@@ -38,7 +38,7 @@ class Goal:
     def settled(self, logged: Collection[str]) -> Self:
         """With the metric and its direction filled in, from the names that validation logs."""
         metric = self.metric or _usual_metric(logged)
-        if metric not in logged:
+        if metric is None or metric not in logged:
             wanted = f"no `{metric}`" if metric else "no metric with a usual name, such as `val_accuracy` or `val_loss`"
             raise PrivacyError(
                 f"Validation logs {wanted}. It logs: {', '.join(logged) or 'nothing'}. Log the figure to tune for "
@@ -89,7 +89,7 @@ class Scores:
 def _usual_metric(logged: Collection[str]) -> str | None:
     if len(logged) == 1:
         return next(iter(logged))
-    return next((name for usual in _USUAL_METRICS for name in logged if _words(name)[-1:] == [usual]), None)
+    return next((name for usual in _USUAL_METRICS for name in logged if usual & set(_words(name)[-1:])), None)
 
 
 def _words(name: str) -> list[str]:

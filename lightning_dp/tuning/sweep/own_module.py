@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import lightning as L
+from torch import Tensor
 
 from lightning_dp.errors import PrivacyError
 from lightning_dp.tuning.sweep.experiment import Experiment
@@ -47,7 +48,7 @@ def tune(
         out: The folder for `best.yaml`, `tune.json` and `report.html`. The same call resumes an interrupted search.
         epsilon: Tune at this ε. By default, find the smallest one that is within `tolerance`.
         tolerance: How much worse than the non-private baseline the metric may be, in its own units.
-        metric: A name that validation logs. By default an AUROC, or else an accuracy, or else a loss.
+        metric: A name that validation logs. By default the first AUROC or accuracy, or else a loss.
         mode: Whether the metric is to be maximised or minimised. By default its name tells.
         seeds: How many runs each mean is taken over.
         ledger: The path of the dataset's ledger, to which each private trial is charged.
@@ -63,9 +64,7 @@ def tune(
         module = None if datamodule is None else _fresh(datamodule, L.LightningDataModule)
         return {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders, "datamodule": module}
 
-    experiment = Experiment(
-        lambda: _fresh(model, L.LightningModule), data, trainer, None if ledger is None else Path(ledger)
-    )
+    experiment = Experiment(_Untrained(model), data, trainer, None if ledger is None else Path(ledger))
     plain = {name: value for name, value in experiment.options.items() if isinstance(value, str | int | float)}
 
     def identify(fitting: L.Trainer) -> dict[str, str]:
@@ -79,6 +78,25 @@ def tune(
         }
 
     return sweep(experiment, goal, Path(out).expanduser(), identify, {"trainer": plain}, progress)
+
+
+class _Untrained:
+    """Gives a new model on each call. One that went on from the baseline's weights would not be private."""
+
+    def __init__(self, model: L.LightningModule | Callable[[], L.LightningModule]) -> None:
+        self._model = model
+        self._last: set[Tensor] = set()
+
+    def __call__(self) -> L.LightningModule:
+        model = _fresh(self._model, L.LightningModule)
+        trainable: set[Tensor] = {parameter for parameter in model.parameters() if parameter.requires_grad}
+        if trainable & self._last:
+            raise PrivacyError(
+                "The function given as `model` returns the same weights each time, so one trial would go on from "
+                "another. Build the network inside it, or give `tune` the module itself."
+            )
+        self._last = trainable
+        return model
 
 
 def _fresh(given: Any, kind: type[T]) -> T:

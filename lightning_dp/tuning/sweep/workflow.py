@@ -42,13 +42,13 @@ def sweep(
     epsilon = goal.epsilon or experiment.budget.epsilon
     with _claimed(folder), _quiet():
         first_look = _FirstLook(identify)
+        cosines.rehearse(experiment)
         experiment.observe(experiment.baseline(first_look, check_val_every_n_epoch=1))
         ledger = experiment.ledger
         terms = {"goal": digest(asdict(goal)), "ledger": digest(ledger and str(ledger.path))}
         log = TrialLog(folder, first_look.identity | terms)
-        if ledger:
-            _require_funds(ledger, log, *most_spent(goal, epsilon), delta_for(1, experiment.budget))
-        cosines.rehearse(experiment)
+        if ledger and not log.private:
+            _require_funds(ledger, *most_spent(goal, epsilon), delta_for(1, experiment.budget))
 
         def announce(trial: Trial) -> None:
             if progress:
@@ -106,20 +106,23 @@ class _FirstLook(L.Callback):
                 "Tuning chooses on validation data, never on test data, and there is none. Give a validation loader "
                 "and a `validation_step`, or for a recipe a larger `data.validation_fraction`."
             )
+        optimised = {p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
+        if optimised.isdisjoint(pl_module.parameters()):
+            raise PrivacyError(
+                "A copy of the model optimises none of its own parameters. Give `tune` a function that builds it."
+            )
         self.identity = self._identify(trainer)
         self.uses_sgd = any(isinstance(optimizer, torch.optim.SGD) for optimizer in trainer.optimizers)
         raise Enough
 
 
-def _require_funds(ledger: DatasetLedger, log: TrialLog, epsilon: float, trials: int, delta: float) -> None:
+def _require_funds(ledger: DatasetLedger, epsilon: float, trials: int, delta: float) -> None:
     """A search that ran out half way would have spent the budget for nothing."""
-    done = [trial for trial in log.private if trial.figures is not None]
-    epsilon, delta = epsilon - sum(trial.target or 0 for trial in done), (trials - len(done)) * delta
-    if epsilon > (left := ledger.balance).epsilon or delta > left.delta:
+    if epsilon > (left := ledger.balance).epsilon or trials * delta > left.delta:
         raise PrivacyError(
-            f"This search may take {trials - len(done)} private trials, which add up to ε = {rounded_up(epsilon)} and "
-            f"δ = {delta:.3g}, but the ledger {ledger.path} has only {left} left. Tune on public or proxy data with no "
-            "ledger, or ask for a smaller ε, a smaller δ or fewer seeds."
+            f"This search may take {trials} private trials, which add up to ε = {rounded_up(epsilon)} and "
+            f"δ = {trials * delta:.3g}, but the ledger {ledger.path} has only {left} left. Tune on public or "
+            "proxy data with no ledger, or ask for a smaller ε, a smaller δ or fewer seeds."
         )
 
 
