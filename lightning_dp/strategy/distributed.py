@@ -32,7 +32,7 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
         max_grad_norm: The clip norm.
         max_physical_batch_size: The most rows in one process's memory at once.
         accountant: How ε is bounded.
-        compile: On CUDA, trade a slower start for faster steps.
+        compile: Trade a slower start for faster steps.
         log_raw_metrics: Let through what `training_step` logs and returns. ε does not cover it.
         unsafe_seed: Make batches and noise repeatable, for debugging.
         start_method: As for `DDPStrategy`, like the next two.

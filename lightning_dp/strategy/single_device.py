@@ -21,7 +21,7 @@ class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
         max_grad_norm: The clip norm C, or with `AdaptiveClipping` the first one. ε does not depend on it.
         max_physical_batch_size: The most examples in memory at once. The update does not depend on it.
         accountant: How ε is bounded. "pld" is the tightest.
-        compile: On CUDA, trade a slower start for faster steps.
+        compile: Trade a slower start for faster steps.
         log_raw_metrics: Let through what `training_step` logs and returns. ε does not cover it, and the report says so.
         unsafe_seed: Make batches and noise repeatable, for debugging. Whoever knows it can remove the noise.
         bands: Above 1, the noise of that many successive steps is correlated so that it partly cancels, at the cost
