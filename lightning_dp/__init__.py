@@ -23,7 +23,7 @@ _HOMES = {
     "PrivacyError": "errors",
     "PrivacyReport": "accounting",
     "PrivacyUnits": "strategy",
-    "PrivateMetric": "summaries.private_metric",
+    "PrivateMetric": "summaries.metrics.callback",
     "Tuning": "tuning.sweep",
     "audit": "tuning.auditing",
     "fix_model": "gradients",

@@ -18,8 +18,8 @@ from lightning_dp.gradients.torch_internals import is_mapped, replaced, unwrap
 from lightning_dp.strategy.collectives import refusing_collectives
 from lightning_dp.strategy.user_step import UserStep
 from lightning_dp.strategy.withholding import Withholding
-from lightning_dp.summaries.metric_predictions import Prediction, Reader, by_class
-from lightning_dp.summaries.metric_tables import Outcomes
+from lightning_dp.summaries.metrics.predictions import Prediction, Reader, by_class
+from lightning_dp.summaries.metrics.tables import Outcomes
 
 
 def evaluate(

@@ -15,7 +15,7 @@ from torchmetrics import classification as tm
 
 from lightning_dp.errors import PrivacyError, require_number
 from lightning_dp.strategy.withholding import shadowed
-from lightning_dp.summaries.metric_tables import (
+from lightning_dp.summaries.metrics.tables import (
     ClassErrors,
     Confusion,
     Hits,

@@ -18,12 +18,12 @@ from lightning_dp.errors import PrivacyError, require_choice, suggests_arguments
 from lightning_dp.gradients.seeding import seeded
 from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.loader import PoissonLoader
-from lightning_dp.summaries.metric_formulas import Estimate, formulas_for
-from lightning_dp.summaries.metric_monitors import Monitor
-from lightning_dp.summaries.metric_pass import evaluate
-from lightning_dp.summaries.metric_predictions import BatchFunction, Reader
-from lightning_dp.summaries.metric_sources import every_row, held_out_loader
-from lightning_dp.summaries.metric_tables import Counts, LabelTable, LossTable
+from lightning_dp.summaries.metrics.evaluation import evaluate
+from lightning_dp.summaries.metrics.formulas import Estimate, formulas_for
+from lightning_dp.summaries.metrics.monitors import Monitor
+from lightning_dp.summaries.metrics.predictions import BatchFunction, Reader
+from lightning_dp.summaries.metrics.sources import every_row, held_out_loader
+from lightning_dp.summaries.metrics.tables import Counts, LabelTable, LossTable
 
 _STATE_VERSION = 1
 _MOST_LOGGED_CELLS = 100
