@@ -79,6 +79,11 @@ class PrivateStrategy(Private, Strategy):
         return self._fit is not None
 
     @property
+    def keeps_first_axis(self) -> bool:
+        """Whether this fit found that the model, given one row, needs a bare `squeeze()` to spare the batch axis."""
+        return self._fit is not None and self._fit.runner.step.keeps_first_axis
+
+    @property
     def _trainer(self) -> Trainer:
         assert self.lightning_module is not None
         return self.lightning_module.trainer

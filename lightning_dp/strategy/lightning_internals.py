@@ -35,6 +35,14 @@ def train_loader_before_sampler_injection() -> Any:
     return _callers_argument("setup_data", "dl")
 
 
+def validation_loaders_as_given(trainer: Trainer) -> list[Any]:
+    """Lightning's own are padded across processes, and are not made without a `validation_step`."""
+    source = trainer.fit_loop.epoch_loop.val_loop._data_source
+    loaders = source.dataloader() if source.is_defined() else []
+    loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
+    return list(loaders) if isinstance(loaders, list | tuple) else [loaders]
+
+
 def wrap_launch(strategy: Any, wrapper: Callable[..., Any]) -> None:
     strategy._launcher.launch = partial(wrapper, strategy._launcher.launch)
 

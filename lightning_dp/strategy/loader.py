@@ -4,6 +4,7 @@ Lightning's loop is handed tickets, not data. The strategy draws a batch when it
 reaches a hook, a worker that reads ahead books nothing, and a large batch is in memory one physical batch at a time.
 """
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator
@@ -182,6 +183,12 @@ class PoissonLoader:
             yield batch
         self._stream, self._next = stream, (sampler, step + 1)
         yield batch
+
+    def every_unit(self, random: SecretRandom, physical_size: int) -> Iterator[PhysicalBatch]:
+        """Each of this process's units once, in one view. The samples that are drawn ahead for training stay."""
+        own = copy.copy(self)
+        own._stream, own._views = None, 1
+        return own.draw(Sampler(self.shard_size, 1.0, random), 0, physical_size, with_plain=False)
 
     def any_row(self, random: SecretRandom) -> Any:
         """A random row as an ordinary batch, for raw metrics only."""

@@ -20,7 +20,10 @@ from lightning_dp.gradients.state import StateGuard
 from lightning_dp.gradients.withheld import Withheld, is_withheld, withhold
 from lightning_dp.strategy import lightning_internals
 
-_HOW_TO_SEE = "Log validation metrics instead, or pass `log_raw_metrics=True` to the strategy, which ε does not cover."
+_HOW_TO_SEE = (
+    'For a noised curve within ε, add the callback `PrivateMetric("loss", data="training", loss_bound=...)`. '
+    "Or log validation metrics, or pass `log_raw_metrics=True` to the strategy; ε covers neither."
+)
 
 
 @contextlib.contextmanager

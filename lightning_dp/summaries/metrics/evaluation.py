@@ -5,7 +5,7 @@ It runs on the gradient engine, for its isolation and its guard on the model's s
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Trainer
@@ -15,6 +15,7 @@ from torch import Tensor
 from lightning_dp.callbacks import PerSampleGradients
 from lightning_dp.gradients import ClippedSum, Examples
 from lightning_dp.gradients.torch_internals import is_mapped, replaced, unwrap
+from lightning_dp.strategy.base import PrivateStrategy
 from lightning_dp.strategy.collectives import refusing_collectives
 from lightning_dp.strategy.user_step import UserStep
 from lightning_dp.strategy.withholding import Withholding
@@ -28,7 +29,7 @@ def evaluate(
     """Call `add` with the outcome of every row, once. `rows` come from `every_row`."""
     module, collector = trainer.lightning_module, _Collector(trainer.strategy.root_device, reader.classes, add)
     user_step = UserStep(trainer, lambda batch: reader.read(module, batch, is_held_out))
-    user_step.keeps_first_axis = trainer.strategy._fit.runner.step.keeps_first_axis  # type: ignore[attr-defined]
+    user_step.keeps_first_axis = cast(PrivateStrategy, trainer.strategy).keeps_first_axis
 
     def step(sized_batch: Any, is_mapped: bool) -> None:
         unit_size, batch = sized_batch

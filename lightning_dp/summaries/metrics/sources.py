@@ -1,6 +1,5 @@
 """The units that a private metric is measured on: each once, in exactly one process."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,8 @@ from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients import Examples
 from lightning_dp.gradients.engine import Group
 from lightning_dp.gradients.units import SpreadUnit, Units
-from lightning_dp.mechanism import Sampler, SecretRandom
+from lightning_dp.mechanism import SecretRandom
+from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.agreement import refuse_disagreement
 from lightning_dp.strategy.loader import PoissonLoader
 from lightning_dp.strategy.settings import Record
@@ -42,15 +42,11 @@ def held_out_loader(trainer: Trainer, given: Any = None) -> PoissonLoader:
 
 def every_row(loader: PoissonLoader, random: SecretRandom, physical_size: int | None) -> Iterator[Examples]:
     """This process's rows, each as (the number of rows in its unit, its batch of one)."""
-    own = copy.copy(loader)  # with a stream of its own
-    own.close()
-    own._views = 1  # `AugmentationMultiplicity` is for gradients
-    limit = physical_size or own.rows_in_a_batch
-    fetched = limit if own.population.rows.collate is default_collate else _BATCHES_TO_SORT * limit
-    everyone = Sampler(own.shard_size, 1.0, random)
-    for batch in own.draw(everyone, 0, fetched, with_plain=False):
+    limit, population = physical_size or loader.rows_in_a_batch, loader.population
+    fetched = limit if population.rows.collate is default_collate else _BATCHES_TO_SORT * limit
+    for batch in loader.every_unit(random, fetched):
         parts = [rows for group in batch.groups for rows in _with_unit_sizes(group)]
-        if len(parts) > 1 and own.population.starts is not None:  # rows that are alike run together, whoever's they are
+        if len(parts) > 1 and population.starts is not None:  # rows that are alike run together, whoever's they are
             parts = Examples.group(rows.alone(row) for rows in parts for row in range(rows.size))
         for rows in parts:
             starts = range(0, rows.size, limit)
@@ -71,11 +67,7 @@ def _with_unit_sizes(group: Group) -> Iterator[Examples]:
 
 
 def _validation_loader(trainer: Trainer) -> Any:
-    """As the user gave it. Lightning's own is padded across processes, and is not made without a `validation_step`."""
-    source = trainer.fit_loop.epoch_loop.val_loop._data_source
-    loaders = source.dataloader() if source.is_defined() else []
-    loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
-    loaders = loaders if isinstance(loaders, list | tuple) else [loaders]
+    loaders = lightning_internals.validation_loaders_as_given(trainer)
     if len(loaders) != 1:
         raise PrivacyError(
             f"`PrivateMetric` needs one validation loader, and the fit has {len(loaders)}. Pass it the one to measure "
