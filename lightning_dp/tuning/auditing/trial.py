@@ -46,7 +46,7 @@ def copies(trainer: Trainer, model: LightningModule) -> tuple[LightningModule, l
     own = [own] if isinstance(own, Callback) else list(own or ())
     # As in Lightning, the model's callbacks replace the Trainer's of the same type.
     given = [c for c in lightning_internals.callbacks(trainer) if type(c) not in map(type, own)]
-    kept = [callback for callback in (*given, *own) if isinstance(callback, _KEPT_CALLBACKS)]
+    kept: list[Callback] = [callback for callback in (*given, *own) if isinstance(callback, _KEPT_CALLBACKS)]
     kept = [_Unreleased(c.request) if isinstance(c, RepeatedRelease) else c for c in kept]
     memo: dict[int, Any] = {id(trainer): None}
     for module in model.modules():  # `weight_norm` leaves a computed weight, which torch will not copy
