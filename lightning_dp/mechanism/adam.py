@@ -100,7 +100,7 @@ class DPAdam(Optimizer):
         return (std * (_norm(gradient) / norm).nan_to_num(1.0)).square()
 
     def _advanced_state(self, parameter: Tensor) -> tuple[int, Tensor, Tensor, Tensor]:
-        """Under Adam's names, so that its checkpoints resume. In at least fp32, since the correction is a difference."""
+        """Under Adam's names, so that its checkpoints resume. In at least fp32: the correction is a difference."""
         state, dtype = self.state[parameter], _precise(parameter)
         state["step"] = int(state.get("step", 0)) + 1
         for name, shape in (("exp_avg", parameter.shape), ("exp_avg_sq", parameter.shape), ("noise_variance", ())):

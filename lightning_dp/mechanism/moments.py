@@ -74,7 +74,7 @@ def release_second_moment(rows: Tensor, centre: Tensor, radius: float, sigma: fl
 
 
 def _offsets(rows: Tensor, centre: Tensor, radius: float) -> Iterator[tuple[Tensor, Tensor]]:
-    """In blocks: (row − centre) / radius, cut to length 1 or zero if not finite, and 1 for each row that was not cut."""
+    """In blocks: (row − centre) / radius, cut to length 1 or zero if not finite, and 1 for each row left uncut."""
     for block in rows.detach().split(max(64, _BLOCK_VALUES // len(centre))):
         offsets = block.cpu().to(torch.float64, copy=True).sub_(centre)
         lengths = offsets.norm(dim=1)

@@ -24,7 +24,7 @@ trainer:
   strategy:
     class_path: lightning_dp.DPStrategy
     init_args:
-      max_grad_norm: 2.0  # near the gradient norm of a fraud; the median norm is that of a settled, genuine payment
+      max_grad_norm: 1.0  # near the gradient norm of a fraud; the median norm is that of a settled, genuine payment
       max_physical_batch_size: 8192  # limits memory only
   callbacks:
     - class_path: lightning_dp.PrivacyBudget

@@ -25,6 +25,8 @@ from .scaling import ROUNDS, Scaling, default_budget_share
 # The sizes of the inputs against each other decide how they share an example's clipped gradient.
 NUMBER_SIZE, DISTANCE_SIZE, CATEGORY_SIZE = 0.5, 0.3, 0.5
 TYPICAL_DISTANCE = 1.0
+# Signed numbers often tell the same story many times over, and a smaller weight on each averages their noise out.
+SIGNED_DECAY_FACTOR = 3.0
 FIRST_LOGIT = -4.0  # from even odds, the first steps would all go to learning that fraud is rare
 
 Batch = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -35,9 +37,10 @@ class FraudDetector(RecipeModule):
 
     Args:
         learning_rate: For AdamW. It falls linearly to zero.
-        weight_decay: For AdamW.
+        weight_decay: For AdamW. The weights of the signed numbers get three times as much.
         positive_weight: How many negatives a positive counts for in the loss.
-        shrinkage: Pulls each category's weight to zero by about this many standard deviations of its noise.
+        shrinkage: Pulls each category's weight to zero by about this many standard deviations of its noise, and each
+            number's by half as many.
         scaling_budget_share: The share of the privacy budget that pays for the columns' centres and spreads. By
             default from 0.03 to 0.3, more for few units and many columns.
         synthetic: Whether the payments are synthetic. `lightning-dp run` takes it from the data module.
@@ -134,9 +137,11 @@ class FraudDetector(RecipeModule):
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+        rate, decay = (optimizer.param_groups[0][key] for key in ("lr", "weight_decay"))
         with torch.no_grad():
-            weight = self.categories.weight
-            weight.copy_(F.softshrink(weight, self.pull * optimizer.param_groups[0]["lr"]))
+            self.numbers.weight[:, : len(self.schema.features)] *= 1 - rate * decay * (SIGNED_DECAY_FACTOR - 1)
+            for weight, pull in ((self.categories.weight, self.pull), (self.numbers.weight, self.pull / 2)):
+                weight.copy_(F.softshrink(weight, pull * rate))
 
     def get_extra_state(self) -> dict[str, Any]:
         """Python floats, since a column's offset may need more digits than the model's dtype has."""

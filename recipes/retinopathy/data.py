@@ -8,7 +8,7 @@ import lightning as L
 import torch
 from torch.utils.data import DataLoader, Dataset, StackDataset, TensorDataset
 
-from lightning_dp import PrivacyUnits
+from lightning_dp import PrivacyUnits, is_private
 
 from ..errors import RecipeError, require
 from .features import ImageFiles, embed_all
@@ -41,7 +41,7 @@ class FundusData(L.LightningDataModule):
         unit: What ε protects. By default the patient if the data names one, or else the row, which is one image.
         batch_size: The expected number of units in each process's batch. By default it follows `steps_per_epoch`.
         steps_per_epoch: A batch is this part of the units: at most 4,096, or 256 images or 128 patients if the
-            backbone is trained.
+            backbone is trained. By default 1 for a private head on a frozen backbone, and otherwise 4.
         test_fraction: The share of patients, or else images, to test on. Unused if the data has its own split.
         validation_fraction: The share of the training split to hold out for tuning.
         split_key: Any text. Another key gives another split.
@@ -57,7 +57,7 @@ class FundusData(L.LightningDataModule):
         path: str | None = None,
         unit: Literal["patient", "row"] | None = None,
         batch_size: int | None = None,
-        steps_per_epoch: int = 4,
+        steps_per_epoch: int | None = None,
         test_fraction: float = 0.2,
         validation_fraction: float = 0.0,
         split_key: str = "retinopathy",
@@ -67,7 +67,7 @@ class FundusData(L.LightningDataModule):
         super().__init__()
         require(path != "", "data.path", path, "a folder or a file")
         require(unit in (None, "patient", "row"), "data.unit", unit, "patient or row")
-        require(steps_per_epoch >= 1, "data.steps_per_epoch", steps_per_epoch, "at least 1")
+        require(steps_per_epoch is None or steps_per_epoch >= 1, "data.steps_per_epoch", steps_per_epoch, "at least 1")
         require(batch_size is None or batch_size >= 1, "data.batch_size", batch_size, "at least 1")
         require(0 <= test_fraction < 1, "data.test_fraction", test_fraction, "at least 0 and below 1")
         require(0 <= validation_fraction < 1, "data.validation_fraction", validation_fraction, "at least 0 and below 1")
@@ -113,7 +113,9 @@ class FundusData(L.LightningDataModule):
                 self.unit_features = features
         if self.batch_size is None:
             largest = MAX_IMAGE_BATCH[self.unit] if model.finetune else MAX_FEATURE_BATCH
-            batch = min(len(self.unit_features) / self.steps_per_epoch, largest)
+            # On a few hundred patients, sampling would add more noise than it saves.
+            steps = self.steps_per_epoch or (1 if is_private(self.trainer) and not model.finetune else 4)
+            batch = min(len(self.unit_features) / steps, largest)
             self.batch_size = math.ceil(batch / self.trainer.world_size)
 
     def train_dataloader(self) -> DataLoader:

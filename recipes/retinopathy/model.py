@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 
-from lightning_dp import fix_model, is_private, private_mean
+from lightning_dp import fix_model, is_private, private_whitening
 
 from ..base import PrivateMetrics, RecipeModule
 from ..errors import require
@@ -26,10 +27,11 @@ from .sources import find_images
 FEATURE_NORM = 3.0
 # For a grade of at least 1, 2, 3 and 4. Referral is the decision that matters most.
 LOSS_WEIGHTS = (0.2, 0.4, 0.2, 0.2)
+# A head on frozen features learns most when nearly every patient's gradient reaches the clip norm.
+FROZEN_LOSS_SCALE = 2.0
 FIRST_BIASES = (1.0, 0.0, -1.0, -2.0)
-# The centre is found in two steps. Features lie close to a rough one, so a correction to it needs less noise.
-ROUGH_CENTRE_SHARE = 0.4
-CORRECTION_BOUND = 0.5
+# The last part of a run, over which the rate of a private head on frozen features falls to zero.
+DECAY_SHARE = 0.1
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
@@ -44,9 +46,10 @@ class RetinopathyClassifier(RecipeModule):
         finetune: Train the backbone too. `small_cnn` is always trained.
         pretrained: Start a timm backbone from its published weights.
         image_size: The side of an image in pixels. By default 224, or 64 for `small_cnn`.
-        learning_rate: For the head. Both rates fall linearly to zero.
+        learning_rate: For the head. Both rates fall to zero by the end of the run.
         backbone_learning_rate: By default 1e-4, or 0.02 for `small_cnn`.
-        centre_budget_share: The share of the privacy budget that pays for the mean feature vector.
+        centre_budget_share: The share of the privacy budget that pays for the features' centre. With 0, they
+            are not centred.
         specificity: The specificity at which sensitivity is reported.
         synthetic: Whether the images are synthetic. `lightning-dp run` takes it from the data module.
         private_metrics: `training` or `validation` logs noised figures on that data, for a tenth of the budget.
@@ -62,9 +65,9 @@ class RetinopathyClassifier(RecipeModule):
         finetune: bool = False,
         pretrained: bool = True,
         image_size: int | None = None,
-        learning_rate: float = 0.06,
+        learning_rate: float = 0.07,
         backbone_learning_rate: float | None = None,
-        centre_budget_share: float = 0.15,
+        centre_budget_share: float = 0.2,
         specificity: float = 0.9,
         synthetic: bool = False,
         private_metrics: PrivateMetrics = None,
@@ -83,7 +86,7 @@ class RetinopathyClassifier(RecipeModule):
         require(
             0 < backbone_learning_rate < math.inf, "model.backbone_learning_rate", backbone_learning_rate, "above 0"
         )
-        require(0 < centre_budget_share < 1, "model.centre_budget_share", centre_budget_share, "above 0 and below 1")
+        require(0 <= centre_budget_share < 1, "model.centre_budget_share", centre_budget_share, "from 0 to below 1")
         require(0 < specificity < 1, "model.specificity", specificity, "above 0 and below 1")
         self.save_hyperparameters()  # after the defaults are settled, so that a checkpoint names its backbone
 
@@ -92,7 +95,8 @@ class RetinopathyClassifier(RecipeModule):
         self.backbone = fix_model(Backbone(backbone, image_size, pretrained)).requires_grad_(finetune)
         self.register_buffer("centre", torch.zeros(self.backbone.width))
         self.register_buffer("thresholds", torch.tensor(GRADES[1:]), persistent=False)
-        self.register_buffer("loss_weights", torch.tensor(LOSS_WEIGHTS), persistent=False)
+        loss_weights = torch.tensor(LOSS_WEIGHTS) * (1.0 if finetune else FROZEN_LOSS_SCALE)
+        self.register_buffer("loss_weights", loss_weights, persistent=False)
         self.head = nn.Linear(self.backbone.width, 1, bias=False)
         nn.init.zeros_(self.head.weight)
         self.biases = nn.Parameter(torch.tensor(FIRST_BIASES))
@@ -136,10 +140,14 @@ class RetinopathyClassifier(RecipeModule):
             self.backbone.to(self.device).train()
 
     def setup(self, stage: str) -> None:
-        if stage != "fit":
+        share = self.hparams["centre_budget_share"]
+        if stage != "fit" or not share:
             return
         features = self.trainer.datamodule.unit_features  # type: ignore[attr-defined]
-        self.centre.copy_(self._private_centre(features) if is_private(self.trainer) else features.mean(dim=0))
+        if is_private(self.trainer):
+            self.centre.copy_(private_whitening(self.trainer, features, 1.0, share, directions=0).centre)
+        else:
+            self.centre.copy_(features.mean(dim=0))
 
     def training_step(self, batch: Batch) -> torch.Tensor:
         inputs, grades = batch
@@ -159,20 +167,13 @@ class RetinopathyClassifier(RecipeModule):
         groups = [{"params": [self.head.weight, self.biases], "lr": self.hparams["learning_rate"]}]
         if self.finetune:
             groups.append({"params": self.backbone.parameters(), "lr": self.hparams["backbone_learning_rate"]})
-        optimizer = torch.optim.Adam(groups)
-        return self.with_linear_decay(optimizer)
+        if self.finetune or not is_private(self.trainer):
+            return self.with_linear_decay(torch.optim.Adam(groups))
+        # Each step costs the same share of ε, so each counts in full. Momentum would leave the last ones unused.
+        optimizer, decay_steps = torch.optim.Adam(groups, betas=(0.0, 0.999)), DECAY_SHARE * self.planned_steps
+        scheduler = LambdaLR(optimizer, lambda step: min(max(1 / DECAY_SHARE - step / decay_steps, 0.0), 1.0))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The file holds every weight, so loading it need not download any.
         checkpoint["hyper_parameters"] = {**self.hparams, "pretrained": False}
-
-    def _private_centre(self, features: torch.Tensor) -> torch.Tensor:
-        share = self.hparams["centre_budget_share"]
-        rough = _into_unit_ball(private_mean(self.trainer, features, 1.0, share * ROUGH_CENTRE_SHARE))
-        correction = private_mean(self.trainer, features - rough, CORRECTION_BOUND, share * (1 - ROUGH_CENTRE_SHARE))
-        return _into_unit_ball(rough + correction)
-
-
-def _into_unit_ball(mean: torch.Tensor) -> torch.Tensor:
-    """The true mean is inside it. On a small set, noise can carry an estimate far outside."""
-    return mean / mean.norm().clamp(min=1)

@@ -7,7 +7,7 @@ data:
   init_args:
     path: null  # DeepDRiD, EyePACS, APTOS, class folders or a MedMNIST .npz; null trains on synthetic images
     unit: null  # patient or row; null is the patient if the data names one
-    batch_size: null  # in units; null is a quarter of them, up to a limit
+    batch_size: null  # in units; null is all of them, up to a limit
     test_fraction: 0.2  # unused if the data has its own split
     validation_fraction: 0.0  # part of the training split to hold out for tuning
 
@@ -16,8 +16,8 @@ model:
   init_args:
     backbone: null  # any model in timm; null is DINOv2-small, or a small CNN on synthetic images
     finetune: false  # true trains the backbone too
-    learning_rate: 0.06
-    centre_budget_share: 0.15
+    learning_rate: 0.07
+    centre_budget_share: 0.2
     specificity: 0.9  # where sensitivity is reported
     private_metrics: null  # training or validation logs noised figures on that data, within ε
 
