@@ -81,7 +81,9 @@ class Ledger:
         if stored:
             _refuse_new_requests(requests, stored)
             self.plan = continued(draft, stored, noise_multiplier)
-        elif noise_multiplier is None:
+            return self.plan
+        _refuse_means_by_row(self.means, draft)
+        if noise_multiplier is None:
             draft = self._with_series(draft, requests, phased or wanted, None)
             self.plan = with_best_bands(draft, most_bands) if bands == "auto" else calibrated(draft)
         else:
@@ -140,6 +142,8 @@ class Ledger:
         """Count one private mean. The plan did not allow for it, so training must be planned again."""
         budget = budget or self._budget
         booked = replace(self, means=[*self.means, Mean(_random_id(), sigma, units, budget, accountant, purpose)])
+        if self.plan is not None:
+            _refuse_means_by_row(booked.means[-1:], self.plan)
         booked.plan = self.plan and replace(self.plan, budget=budget, accountant=accountant)
         booked._close_plan()
         if budget is not None and not booked.epsilon() <= budget.spendable:
@@ -263,6 +267,15 @@ def _refuse_pairings(noise_multiplier: float | None, decay: Decay | None, phased
         raise PrivacyError(
             '`bands="auto"` compares designs at equal ε, and each needs another σ for that. Leave `noise_multiplier` '
             "out and give a `PrivacyBudget`, or give a number of bands."
+        )
+
+
+def _refuse_means_by_row(means: Sequence[Mean], plan: Plan) -> None:
+    if plan.unit != "row" and (most := max((mean.units for mean in means), default=0)) > plan.units:
+        raise PrivacyError(
+            f"A private mean or whitening was given {most:,} vectors, but training protects {plan.units:,} units. One "
+            f"{plan.unit} with several vectors would lose far more than ε. Give it one for each {plan.unit} of the "
+            "training set, such as the average of their rows, under a new strategy."
         )
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from lightning_dp.accounting.budget import Budget, rounded_up
+from lightning_dp.accounting.budget import Budget, Phase, rounded_up
 from lightning_dp.accounting.calibration import MOST_STEPS, calibrate, last_affordable
 from lightning_dp.accounting.plan import Plan, counted
 from lightning_dp.accounting.schedule import Schedule
@@ -80,6 +80,7 @@ def started(draft: Plan) -> Plan:
 def continued(draft: Plan, stored: Plan, noise_multiplier: float | None) -> Plan:
     """Go on with the stored schedule, and stop where the budget ends."""
     sigma = stored.schedule.first_sigma
+    has_outlived_phases = not _phases_of(draft) and draft.first_step >= _phased_steps(stored)
     for name, old, new in (
         ("the number of units", stored.units, draft.units),
         ("the unit", stored.unit, draft.unit),
@@ -87,7 +88,7 @@ def continued(draft: Plan, stored: Plan, noise_multiplier: float | None) -> Plan
         ("`noise_multiplier`", sigma, sigma if noise_multiplier is None else noise_multiplier),
         ("the noise decay", stored.schedule.decay, draft.schedule.decay),
         ("`bands`", stored.bands, draft.bands),
-        ("the phases", _phases_of(stored), _phases_of(draft) or _phases_of(stored)),
+        ("the phases", _phases_of(stored), _phases_of(stored if has_outlived_phases else draft)),
     ):
         if old != new:
             raise PrivacyError(
@@ -111,13 +112,17 @@ def _rate_of(plan: Plan) -> str:
     return f"{min(plan.batch_size, plan.units)}/{plan.units}"
 
 
-def _phases_of(plan: Plan) -> list[tuple[float, int]]:
-    return [(phase.epsilon, phase.epochs) for phase in plan.budget.phases] if plan.budget else []
+def _phases_of(plan: Plan) -> list[Phase]:
+    return list(plan.budget.phases) if plan.budget else []
+
+
+def _phased_steps(plan: Plan) -> int:
+    return sum(phase.epochs for phase in _phases_of(plan)) * plan.schedule.steps_per_epoch
 
 
 def _limit(plan: Plan) -> int:
-    phased = sum(epochs for _, epochs in _phases_of(plan)) * plan.schedule.steps_per_epoch
-    return max(plan.first_step, min(phased or MOST_STEPS, MOST_STEPS if plan.wanted_step is None else plan.wanted_step))
+    wanted = MOST_STEPS if plan.wanted_step is None else plan.wanted_step
+    return max(plan.first_step, min(_phased_steps(plan) or MOST_STEPS, wanted))
 
 
 def _estimated_last_step(plan: Plan, budget: Budget) -> int:

@@ -5,8 +5,8 @@ from lightning_dp.errors import require_integer, suggests_arguments
 class AugmentationMultiplicity(PrivacyCallback):
     """Averages the gradients of several views of each example, and clips the mean. ε does not change.
 
-    Each sampled row is fetched and run `views` times, so the random augmentation that the dataset, a batch-transfer
-    hook or `training_step` already does gives the views. `training_step` still sees ordinary rows.
+    Each sampled row is fetched and run `views` times, so the dataset's random augmentation gives the views. So does
+    that of a batch-transfer hook or `training_step`, if it draws from torch. `training_step` still sees ordinary rows.
 
     Args:
         views: How many. A step takes about that many times as long.

@@ -92,7 +92,7 @@ class Replay(ABC, Generic[Graph]):
         if self.obstacle or any(t.device.type != self.device_type for t in (total.flat, *examples.tensors)):
             return False
         outline, size = outline_of(examples), padded_size(examples.size)
-        is_steady = self._is_steady(total)
+        is_first, is_steady = self._context is None, self._is_steady(total)
         if (outline, size) not in self._graphs and len(self._graphs) >= _MOST_GRAPHS:
             return False
         if outline not in self._stages:
@@ -106,7 +106,9 @@ class Replay(ABC, Generic[Graph]):
             return self._run(graph, stage, size, total)
         if not self._add_on_trial(stage, size, total):
             return False
-        if is_steady and self._inputs.key() == self._context[0] and (graph := self._record(stage, size, total)):
+        if is_first:  # its trial has only now shown what the step reads
+            self._context = (self._inputs.key(), self._held_fixed(total))
+        elif is_steady and self._inputs.key() == self._context[0] and (graph := self._record(stage, size, total)):
             self._graphs[outline, size] = graph
         return True
 

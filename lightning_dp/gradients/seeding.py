@@ -38,3 +38,8 @@ def python_seeded(seed: int) -> Iterator[None]:
     finally:
         _numpy_random.set_bit_generator(of_numpy)
         random.setstate(of_python)
+
+
+def python_random_state() -> object:
+    """Of Python's and NumPy's global generators, to compare with `==`."""
+    return random.getstate(), repr(np.random.get_state(legacy=False))

@@ -46,7 +46,7 @@ def refuse_disagreement(trainer: Trainer, settings: Settings, loader: PoissonLoa
     everyone: list[Any] = [None] * trainer.world_size
     distributed.all_gather_object(everyone, (terms, fingerprint(population, trainer.strategy.root_device)))
     differences = [name for name, own in terms.items() if any(other[name] != own for other, _ in everyone)]
-    samples = [sample for _, sample in everyone if sample is not None]
+    samples = [sample for _, sample in everyone]
     if not all(alike(samples[0], sample) for sample in samples):
         differences.append("training data, or its order,")
     if differences:

@@ -23,6 +23,7 @@ class ClipNorms:
         self._stability = automatic.stability if (automatic := AutomaticClipping.of(trainer)) else None
         self.tracking = adaptive.tracking if (adaptive := AdaptiveClipping.of(trainer)) else None
         self._is_learned = bool(self.tracking or InitialClipNorm.of(trainer))
+        self._has_moved = False
         self.names: list[str] = []
         self.values = self.shares = self._tensor([])
         # What is frozen now may be trained later, and a missing entry should not wait until then to be refused.
@@ -48,13 +49,14 @@ class ClipNorms:
     def follow(self, unclipped: Tensor) -> None:
         assert self.tracking is not None
         self.values = self.tracking.next_clip_norm(self.values, unclipped)
+        self._has_moved = True
 
     def start_from(self, estimates: Tensor) -> None:
         self.values = estimates.to(self.values)
         self._record.clip_norms = dict(zip(self.names, estimates.tolist(), strict=True))
 
     def remember(self) -> None:
-        if self.tracking:
+        if self._has_moved:  # a value that was never learned must not pass for an estimate
             self._record.clip_norms = self._record.clip_norms | dict(zip(self.names, self.values.tolist(), strict=True))
 
     def _sizes(self, parameters: list[Tensor]) -> tuple[Counter[str], list[str]]:

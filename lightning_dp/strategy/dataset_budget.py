@@ -16,7 +16,7 @@ class DatasetBudget:
 
     def __init__(self, trainer: Trainer, record: Record) -> None:
         self._trainer, self._record = trainer, record
-        self._is_charged = False
+        self._is_charged, self._is_resumable = False, True
         if (callback := PrivacyBudget.of(trainer)) and callback.ledger:
             record.dataset_ledger = str(callback.ledger.path)
 
@@ -40,11 +40,22 @@ class DatasetBudget:
         self._on_file(charge)
         self._is_charged = True
 
-    def note_progress(self) -> None:
+    def before_step(self) -> None:
+        """Once a step has followed a point to resume from, a second resume from there is a fork."""
+        self.charge_once()
+        if self._is_resumable:
+            self._note(self._record.ledger.steps + 1)
+            self._is_resumable = False
+
+    def note_resumable(self) -> None:
+        """At a checkpoint, and at the end of a fit."""
+        self._note(self._record.ledger.steps)
+        self._is_resumable = True
+
+    def _note(self, steps: int) -> None:
         """No other process is waited for, since this also follows a crash."""
         if self._is_charged and self._record.dataset_ledger and self._trainer.is_global_zero:
-            run = self._record.ledger
-            DatasetLedger(self._record.dataset_ledger).note_progress(run.run_id, run.steps)
+            DatasetLedger(self._record.dataset_ledger).note_progress(self._record.ledger.run_id, steps)
 
     def _on_file(self, action: Callable[[DatasetLedger], None]) -> None:
         if self._record.dataset_ledger is None:

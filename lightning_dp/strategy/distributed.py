@@ -18,7 +18,7 @@ from lightning_dp.strategy.agreement import refuse_disagreement
 from lightning_dp.strategy.base import PrivateStrategy
 from lightning_dp.strategy.settings import Record, Settings
 
-_RECORD_FILE = "record.json"
+_FINAL_RECORD, _EARLY_RECORD = "record.json", "early-record.json"
 
 
 class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
@@ -96,6 +96,11 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
                 "Here each process would draw a `private_mean` of its own. Call it in `setup` or `on_fit_start`."
             )
 
+    def book_mean(self, trainer: Trainer, share: float, units: int) -> float:
+        sigma = super().book_mean(trainer, share, units)
+        self._send_back(_EARLY_RECORD)  # there is no journal yet
+        return sigma
+
     def on_train_start(self) -> None:
         if self._loader is not None:
             refuse_disagreement(self._trainer, self.settings, self._loader)
@@ -121,13 +126,10 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
                 return launch(*args, **kwargs)
             finally:
                 self._return_folder = None
-                if (folder / _RECORD_FILE).exists():
-                    self._take_back(
-                        Record.load_from(json.loads((folder / _RECORD_FILE).read_text())) or self.record, fits
-                    )
-                else:
-                    for path in idle_journals(folder):
-                        self.record.ledger = read_journal(path).ledger
+                for path in filter(Path.exists, (folder / _EARLY_RECORD, folder / _FINAL_RECORD)):
+                    self._take_back(Record.load_from(json.loads(path.read_text())) or self.record, fits)
+                for path in () if (folder / _FINAL_RECORD).exists() else idle_journals(folder):
+                    self.record.ledger = read_journal(path).ledger
 
     def _take_back(self, record: Record, was_fit: bool) -> None:
         """Only a fit sends its weights back. Another run's checkpoint that was merely evaluated is not ours."""
@@ -140,8 +142,11 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
 
     def teardown(self) -> None:
         super().teardown()
+        self._send_back(_FINAL_RECORD)
+
+    def _send_back(self, file_name: str) -> None:
         if self._return_folder and self.local_rank == 0:
             state: dict[str, Any] = {}
             self.record.save_into(state)
-            with replacing(self._return_folder / _RECORD_FILE) as partial:
+            with replacing(self._return_folder / file_name) as partial:
                 partial.write_text(json.dumps(state))

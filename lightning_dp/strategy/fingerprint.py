@@ -16,13 +16,26 @@ _ROWS, _VALUES_PER_TENSOR = 32, 64
 # Preprocessing may round differently on different machines.
 _TOLERANCE = 0.02
 
-Fingerprint = list[np.ndarray]
+#: For each tensor of a row, by its place in the row: some of its values in each of the rows.
+Fingerprint = dict[int, list[np.ndarray]]
 
 
-def fingerprint(population: Population, device: torch.device) -> Fingerprint | None:
-    """None if rows cannot be compared, as under augmentation with a generator of its own."""
+def fingerprint(population: Population, device: torch.device) -> Fingerprint:
+    """Without the tensors that differ on a second look, as under augmentation with a generator of its own."""
     sample, again = (_sample(population, device) for _ in range(2))
-    return sample if alike(sample, again) else None
+    return {place: values for place, values in sample.items() if alike({place: values}, again)}
+
+
+def alike(first: Fingerprint, second: Fingerprint) -> bool:
+    """In the tensors that both have."""
+    return all(
+        len(first[place]) == len(second[place])
+        and all(
+            a.shape == b.shape and np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(a) + 1e-6
+            for a, b in zip(first[place], second[place], strict=True)
+        )
+        for place in first.keys() & second.keys()
+    )
 
 
 class StableOrder:
@@ -47,18 +60,14 @@ class StableOrder:
 
 
 def _sample(population: Population, device: torch.device) -> Fingerprint:
-    leaves: list[Any] = []
+    sample: Fingerprint = {}
     with seeded(0, device):
         for position in np.linspace(0, population.size - 1, _ROWS).astype(np.int64)[:, None]:
+            leaves: list[Any] = []
             flatten(population.rows.batch(position), leaves)
-    flat = [leaf.detach().to_dense().flatten() for leaf in leaves if isinstance(leaf, Tensor)]
-    return [
-        values[:: len(values) // _VALUES_PER_TENSOR + 1].cpu().double().nan_to_num(0, 0, 0).numpy() for values in flat
-    ]
-
-
-def alike(first: Fingerprint, second: Fingerprint) -> bool:
-    return len(first) == len(second) and all(
-        a.shape == b.shape and np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(a) + 1e-6
-        for a, b in zip(first, second, strict=True)
-    )
+            for place, leaf in enumerate(leaves):
+                if isinstance(leaf, Tensor):
+                    flat = leaf.detach().to_dense().flatten()
+                    values = flat[:: len(flat) // _VALUES_PER_TENSOR + 1].cpu().double().nan_to_num(0, 0, 0)
+                    sample.setdefault(place, []).append(values.numpy())
+    return sample

@@ -100,15 +100,13 @@ class PrivateFit:
         """Add the noise, and only then let `.grad` point at the sum."""
         assert self._total is not None
         assert self._holds_raw_sum
-        self._dataset_budget.charge_once()
+        self._dataset_budget.before_step()
         self._holds_raw_sum = False
         norms = self.clip_norms
         count_share = norms.tracking.budget_share if norms.tracking else 0.0
         self._noise_stds, unclipped = release_step(
             self._total, self.ledger, self.journal, norms.shares, count_share, self._noise, self._processes
         )
-        if self.ledger.steps == self.plan.first_step + 1:  # from now on, a second resume from this start is a fork
-            self._dataset_budget.note_progress()
         for parameter, gradient in self._total.totals.items():
             parameter.grad = gradient.detach().to(parameter.dtype)
         if unclipped is not None:
@@ -125,7 +123,7 @@ class PrivateFit:
 
     def update_record(self) -> None:
         self.clip_norms.remember()
-        self._dataset_budget.note_progress()
+        self._dataset_budget.note_resumable()
 
     def close(self) -> None:
         self._cleanup.close()

@@ -6,7 +6,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 
-from lightning_dp.callbacks import AdaptiveClipping, AutomaticClipping, InitialClipNorm
+from lightning_dp.callbacks import AdaptiveClipping, AutomaticClipping, InitialClipNorm, PrivacyBudget
 from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients.batch_norm import batch_norms
 from lightning_dp.gradients.torch_internals import has_backward_hooks
@@ -66,6 +66,11 @@ def refuse_trainer_settings(trainer: Trainer) -> None:
 
 
 def refuse_pairings(trainer: Trainer, settings: Settings) -> None:
+    _refuse_if(
+        vars(trainer)["fast_dev_run"] and (budget := PrivacyBudget.of(trainer)) and budget.ledger,
+        "`fast_dev_run` would spend the whole ε on a step or two, and charge it to the dataset's ledger for good. "
+        "Try the code on made-up data, with no `ledger`.",
+    )
     _refuse_if(
         _has(trainer, AutomaticClipping) and (_has(trainer, AdaptiveClipping) or _has(trainer, InitialClipNorm)),
         "`AutomaticClipping` has no clip norm for `AdaptiveClipping` or `InitialClipNorm` to find. Keep one of them.",

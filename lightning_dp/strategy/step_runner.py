@@ -4,15 +4,16 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_dp.callbacks import PerSampleGradients
-from lightning_dp.gradients import ClippedSum
+from lightning_dp.callbacks import AugmentationMultiplicity, PerSampleGradients
+from lightning_dp.gradients import ClippedSum, Engine
 from lightning_dp.gradients.batch_norm import naming_batch_norm
 from lightning_dp.gradients.engine import Group
-from lightning_dp.gradients.seeding import seeded
+from lightning_dp.gradients.seeding import python_random_state, seeded
 from lightning_dp.gradients.withheld import placeholder
 from lightning_dp.mechanism import SecretRandom
 from lightning_dp.strategy.collectives import refusing_collectives
@@ -42,7 +43,26 @@ class StepRunner:
         terms = (self.withholding, physical_size, self._raw_metrics)
         with self._secretly_seeded(), self._withheld():
             rehearse(self._module, self._engine, self.step, population, trainable, *terms)
+            if AugmentationMultiplicity.of(self._trainer):
+                self._warn_of_equal_views(population, trainable)
         self._withheld_outputs |= StandIn(self._engine.extra_outputs, population.batch_size).batch()
+
+    def _warn_of_equal_views(self, population: Population, trainable: list[Tensor]) -> None:
+        drew = []
+
+        def watched(batch: Any, is_mapped: bool) -> Any:
+            before = python_random_state()
+            output = self.step(batch, is_mapped)
+            drew.append(python_random_state() != before)
+            return output
+
+        first = map(self.step.ready, population.rows.examples(np.zeros(1, np.int64)))
+        Engine(self._module, watched).accumulate(first, ClippedSum(trainable), keep_state=False)
+        if any(drew):
+            rank_zero_warn(
+                "The step draws Python or NumPy random numbers, which all views of an example share. If that is your "
+                "augmentation, `AugmentationMultiplicity` gains nothing: move it into the dataset, or draw from torch."
+            )
 
     def compile(self) -> None:
         self._engine.compile(WatchedInputs(self._trainer, self.step))

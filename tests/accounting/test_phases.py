@@ -81,3 +81,9 @@ def test_repeated_releases_are_part_of_the_budget(sigma):
 def test_a_release_cannot_be_added_on_resume():
     with pytest.raises(PrivacyError, match="`loss` is new"):
         planned(trained(budget=Budget(3.0)), requests=[Request("loss", 0.2)])
+
+
+def test_phases_can_be_left_out_only_once_they_are_over():
+    with pytest.raises(PrivacyError, match="the phases"):
+        planned(trained(budget=TWO_PHASES, steps=119), budget=Budget(4.0))
+    assert 3 < trained(trained(budget=TWO_PHASES, steps=120), budget=Budget(4.0), steps=20).epsilon() <= 4

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -44,3 +45,9 @@ def test_augmentation_in_the_step_differs_between_views():
 
 def test_epsilon_and_the_unit_do_not_change():
     assert step(linear_task(24), Turning(), 1, sigma=1.0)[1] == step(linear_task(24), Turning(), 4, sigma=1.0)[1]
+
+
+def test_augmentation_that_views_would_share_is_pointed_out():
+    task = Task(linear_task(4).net, lambda net, batch: net(batch[0] * np.random.rand()).sum())
+    with pytest.warns(UserWarning, match="all views of an example share"):
+        step(task, TensorDataset(torch.ones(4, 4)), 2)

@@ -5,6 +5,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dp import (
+    AdaptiveClipping,
     DPStrategy,
     InitialClipNorm,
     LayerNoise,
@@ -70,3 +71,13 @@ def test_all_its_counts_together_are_one_release_at_sigma(groups):
 def test_too_few_units_are_refused():
     with pytest.raises(PrivacyError, match=r"would swamp.*Raise its `budget_share`"):
         fit(linear_task(1), TensorDataset(torch.rand(200, 1)), [InitialClipNorm(0.9)])
+
+
+def test_a_refused_estimate_is_made_on_the_next_try():
+    rows, initial = DataLoader(TensorDataset(torch.full((200, 1), 1.5)), 200), InitialClipNorm(0.9)
+    trainer = quiet_trainer(DPStrategy(max_grad_norm=100.0), [PrivacyBudget(3.0), AdaptiveClipping(), initial])
+    with pytest.raises(PrivacyError, match="would swamp"):
+        trainer.fit(linear_task(1), rows)
+    initial.search = InitialClipNorm(0.5, 0.5).search
+    trainer.fit(linear_task(1), rows)
+    assert 1 < clip_norm(trainer) < 2

@@ -223,6 +223,11 @@ class Crashing(Centred):
             os._exit(9)
 
 
+class FailingEarly(Centred):
+    def on_fit_start(self):
+        raise RuntimeError("planted")
+
+
 def launch_from_parent(module_class, start_method):
     strategy = DistributedDPStrategy(start_method=start_method)
     trainer = quiet_trainer(strategy, [PrivacyBudget(3.0)], devices=2, max_epochs=2)
@@ -240,6 +245,11 @@ def test_after_a_spawned_run_the_parents_report_is_right(module, start_method, s
     assert (report["steps"], report["private_means"]) == (steps, 1)
     assert 2.94 < report["planned_epsilon"] <= 3
     assert 1 < report["epsilon"] <= report["planned_epsilon"]
+
+
+def test_a_mean_is_counted_though_its_spawned_run_fails_before_training():
+    start(launch_from_parent, FailingEarly, "fork").join(120)
+    assert torch.load("parent.pt")["private_means"] == 1
 
 
 def test_a_private_mean_that_each_process_would_draw_for_itself_is_refused():

@@ -1,5 +1,6 @@
 """With `compile=True` on the CPU, a replayed step is the step itself, and one that cannot be replayed runs as ever."""
 
+import functools
 import random
 
 import numpy as np
@@ -252,3 +253,68 @@ def test_a_label_out_of_range_raises_its_usual_error(replays):
     with pytest.raises(IndexError, match="out of bounds"):
         fit(Spoiling(mlp(), lambda net, batch: F.nll_loss(net(batch[0]), batch[1])), data, 4)
     assert len(replays) == 2
+
+
+SCALE = 1.0
+
+
+class Settings:
+    scale = 1.0
+
+    def __call__(self):
+        return self.scale
+
+
+def closed_over(scale):
+    return lambda: scale
+
+
+def set_global(module, scale):
+    global SCALE
+    SCALE = scale
+
+
+#: How a module reads a number, and how a hook changes it.
+HIDING_PLACES = {
+    "callable": (lambda m: m.settings(), lambda m, scale: setattr(m.settings, "scale", scale)),
+    "partial": (lambda m: m.held(), lambda m, scale: setattr(m, "held", functools.partial(float, scale))),
+    "closure": (lambda m: m.held(), lambda m, scale: setattr(m, "held", closed_over(scale))),
+    "set": (lambda m: max(m.held), lambda m, scale: setattr(m, "held", {scale})),
+    "deep": (lambda m: m.held[0][0][0][0][0], lambda m, scale: setattr(m, "held", [[[[[scale]]]]])),
+    "long list": (lambda m: m.long_list[7], lambda m, scale: m.long_list.__setitem__(7, scale)),
+    "long array": (lambda m: float(m.long_array[7]), lambda m, scale: m.long_array.fill(scale)),
+    "global": (lambda m: SCALE, set_global),
+    "class": (lambda m: Settings.scale, lambda m, scale: setattr(Settings, "scale", scale)),
+    "optimizer": (
+        lambda m: m.trainer.optimizers[0].param_groups[0]["scale"],
+        lambda m, scale: m.trainer.optimizers[0].param_groups[0].update(scale=scale),
+    ),
+}
+
+
+class Scaled(Task):
+    def __init__(self, read, write):
+        super().__init__(nn.Linear(1, 1, bias=False))
+        self.read, self.write, self.settings = read, write, Settings()
+        self.long_list, self.long_array = [0.0] * 5000, np.zeros(5000)
+
+    def on_train_batch_start(self, *_):
+        self.write(self, 1.0 if self.global_step < 6 else -1.0)
+
+    def training_step(self, batch, batch_idx):
+        return self.read(self) * self.net(batch[0]).sum()
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_a_changed_value_is_noticed_wherever_it_is_kept(place, replays):
+    sums = fit(Scaled(*HIDING_PLACES[place]), TensorDataset(torch.ones(1, 1)), 12)
+    assert sums.flatten().tolist() == [1] * 6 + [-1] * 6
+    assert len(set(map(id, replays))) == 2
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_generator_of_the_modules_own_is_not_frozen(make):
+    task = Scaled(lambda module: module.generator.random(), lambda *_: None)
+    task.generator = make(0)
+    with pytest.warns(UserWarning, match="keeps changing"):
+        assert len(fit(task, TensorDataset(torch.ones(1, 1)), 14).unique()) == 14

@@ -88,3 +88,14 @@ def test_what_has_no_proof_is_refused(callbacks, options, message, steps):
     with pytest.raises(PrivacyError, match=message):
         trainer.fit(Task(mlp()), loader())
     assert trainer.strategy.report().steps == steps
+
+
+def test_a_reordering_shows_in_the_labels_when_the_inputs_are_augmented():
+    class Augmented(TensorDataset):
+        def __getitem__(self, row):
+            inputs, label = super().__getitem__(row)
+            return inputs + np.random.default_rng().normal(), label
+
+    trainer = quiet_trainer(DPStrategy(1.0, bands=2), [LambdaCallback(on_train_epoch_end=shuffle)], max_epochs=2)
+    with pytest.raises(PrivacyError, match="keep its place"):
+        trainer.fit(Task(mlp()), DataLoader(Augmented(*loader().dataset.tensors), 16))

@@ -61,3 +61,20 @@ def test_a_resume_raises_its_entry_and_a_fork_pays_in_full(ledger, path):
 def test_a_missing_file_is_refused_at_once():
     with pytest.raises(PrivacyError, match="no ledger at"):
         PrivacyBudget(3.0, ledger="mistyped.json")
+
+
+def test_a_step_after_a_checkpoint_is_on_record_before_any_crash(ledger):
+    seen = []
+
+    def look(trainer, *_):
+        seen.append(ledger.entries[0].progress)
+        if trainer.global_step == 2:
+            trainer.save_checkpoint("run.ckpt")
+
+    fit(callbacks=[LambdaCallback(on_train_batch_end=look)])
+    assert seen[:3] == [1, 1, 3]
+
+
+def test_a_trial_run_is_not_charged_in_earnest(ledger):
+    with pytest.raises(PrivacyError, match="fast_dev_run"):
+        quiet_trainer(DPStrategy(), [PrivacyBudget(3.0, ledger=ledger)], fast_dev_run=True).fit(Task(mlp()), loader())

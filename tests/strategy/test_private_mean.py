@@ -5,9 +5,10 @@ import pytest
 import torch
 from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
 from dp_accounting.pld import PLDAccountant
+from torch.utils.data import DataLoader
 
-from lightning_dp import DPStrategy, PrivacyBudget, PrivacyError, private_mean
-from tests.helpers import quiet_trainer
+from lightning_dp import DPStrategy, PrivacyBudget, PrivacyError, PrivacyUnits, private_mean
+from tests.helpers import Task, mlp, quiet_trainer, table
 from tests.strategy.helpers import Validated, assert_spread, loader
 
 
@@ -103,3 +104,10 @@ def test_a_resume_of_another_run_gets_that_runs_mean():
     used.fit(second, loader())
     used.fit(second, loader(), ckpt_path="run.ckpt")
     assert torch.equal(torch.stack(second.centres), torch.stack(first.centres))
+
+
+def test_a_mean_over_rows_is_refused_when_people_are_protected():
+    trainer = quiet_trainer(DPStrategy(), [PrivacyBudget(3.0)])
+    private_mean(trainer, torch.ones(64, 2), bound=2.0, budget_share=0.1)
+    with pytest.raises(PrivacyError, match="64 vectors, but training protects 16 units"):
+        trainer.fit(Task(mlp()), DataLoader(PrivacyUnits(table(64), torch.arange(64) // 4), 4))

@@ -1,0 +1,173 @@
+"""Describes Python values, and all that can be reached from them, so that `==` tells whether any has changed."""
+
+import contextlib
+import io
+import logging
+import random
+import sys
+import sysconfig
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Set
+from functools import cache, partial
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.strategies import Strategy
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_dp.gradients.torch_internals import is_mapped, version
+
+_SCALARS = {bool, int, float, complex, str, bytes, type(None), range, torch.dtype, torch.device}
+_SKIPPED = {"_trainer", "_hparams_initial", "_metric_attributes"} | (
+    vars(nn.Module()).keys()
+    - {"training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+)
+# What a step reads of the Trainer is watched by itself. The others give a step nothing.
+_OPAQUE = (Trainer, Strategy, Logger, logging.Logger, io.IOBase, Metric)
+_INSTALLED = tuple(sysconfig.get_path(place) for place in ("stdlib", "purelib", "platlib"))
+_FRAMEWORKS = {"torch", "lightning", "numpy", *sys.stdlib_module_names}
+# A longer value, which is often a whole dataset, is looked into only if the step's code has its name.
+_LONG = 1024
+
+
+class CodeReads:
+    """The names that running code can read, and the global variables among them."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        #: The Trainer's properties that were called.
+        self.of_trainer: set[str] = set()
+        self._scopes: dict[CodeType, dict[str, Any]] = {}
+        self._globals: dict[tuple[int, str], dict[str, Any]] = {}
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        called: dict[CodeType, dict[str, Any]] = {}
+
+        def note(frame: FrameType, *_: Any) -> None:
+            called[frame.f_code] = frame.f_globals
+
+        before = sys.gettrace()
+        sys.settrace(note)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+        for code in called.keys() - self._scopes.keys():
+            self._add(code, called[code])
+
+    def global_values(self) -> list[Any]:
+        return [scope.get(name) for (_, name), scope in self._globals.items()]
+
+    def _add(self, code: CodeType, scope: dict[str, Any]) -> None:
+        self._scopes[code] = scope
+        if getattr(getattr(vars(Trainer).get(code.co_name), "fget", None), "__code__", None) is code:
+            self.of_trainer.add(code.co_name)
+        module = scope.get("__name__", "")
+        if module.partition(".")[0] in _FRAMEWORKS or _is_ours(module):
+            return
+        self.names.update(code.co_names, (constant for constant in code.co_consts if isinstance(constant, str)))
+        for name in scope.keys() & code.co_names:
+            # A library's other globals are registries and caches, which change with no effect on its results.
+            if _is_users(module) or type(scope[name]) in _SCALARS:
+                self._globals[id(scope), name] = scope
+
+
+def describe(values: Iterable[Any], names: Set[str], device_type: str) -> list[Any]:
+    """`names` are those in the step's code."""
+    description: list[Any] = []
+    waiting, seen = deque((value, True) for value in values), {}
+    while waiting:
+        value, is_named = waiting.popleft()
+        kind = type(value)
+        if kind in _SCALARS:
+            description.append(value if value == value else "nan")
+        elif issubclass(kind, Tensor):
+            description.append(_tensor_state(value, device_type))
+        elif id(value) not in seen:
+            seen[id(value)] = value  # held, so that its id is not used again
+            own, parts = _taken_apart(value, is_named, names)
+            description.append(own)
+            waiting.extend(parts)
+    return description
+
+
+def _taken_apart(value: Any, is_named: bool, names: Set[str]) -> tuple[Any, Iterable[tuple[Any, bool]]]:
+    """What the value is in itself, and what it holds."""
+    if isinstance(value, _OPAQUE):
+        return type(value), ()
+    if isinstance(value, nn.Module):
+        return id(value), ((item, name in names) for name, item in vars(value).items() if name not in _SKIPPED)
+    if isinstance(value, dict | list | tuple | set | frozenset | deque):
+        if len(value) > _LONG and not is_named:
+            return len(value), ()
+        items = [*value, *value.values()] if isinstance(value, dict) else list(value)
+        return (items, ()) if _SCALARS.issuperset(map(type, items)) else (len(items), ((i, is_named) for i in items))
+    if isinstance(value, np.ndarray | np.generic):
+        return (zlib.crc32(value.tobytes()), value.shape) if is_named or value.size <= _LONG else id(value), ()
+    if isinstance(value, type | ModuleType):
+        return id(value), _named_attributes(value, names)
+    if _is_ours(type(value).__module__):
+        return type(value), ()
+    if (inner := _hidden_state(value)) is not None:
+        return getattr(value, "__code__", type(value)), ((item, True) for item in inner)
+    if isinstance(value, Iterator) and is_named:
+        return object(), ()  # its place cannot be seen, so it never counts as unchanged
+    slots = (name for name in getattr(value, "__slots__", ()) if hasattr(value, name))
+    attributes: Mapping[str, Any] = getattr(value, "__dict__", None) or {name: getattr(value, name) for name in slots}
+    return getattr(value, "__qualname__", type(value)), ((item, name in names) for name, item in attributes.items())
+
+
+def _hidden_state(value: Any) -> Iterable[Any] | None:
+    match value:
+        case FunctionType():
+            cells = []
+            for cell in value.__closure__ or ():
+                with contextlib.suppress(ValueError):  # it is empty
+                    cells.append(cell.cell_contents)
+            return (*cells, value.__defaults__, value.__kwdefaults__)
+        case MethodType():
+            return value.__self__, value.__func__
+        case partial():
+            return value.func, value.args, value.keywords
+        case torch.optim.Optimizer():
+            return [value.param_groups]
+        case random.SystemRandom():
+            return [iter(())]
+        case random.Random():
+            return [value.getstate()]
+        case np.random.Generator():
+            return [value.bit_generator.state]
+        case np.random.RandomState():
+            return [value.get_state()]
+    return None
+
+
+def _named_attributes(owner: type | ModuleType, names: Set[str]) -> list[tuple[Any, bool]]:
+    """Of the user's own modules and classes, which may hold settings."""
+    owners = [(c, c.__module__) for c in owner.__mro__] if isinstance(owner, type) else [(owner, owner.__name__)]
+    return [(v, True) for one, module in owners if _is_users(module) for k, v in vars(one).items() if k in names]
+
+
+def _tensor_state(tensor: Tensor, device_type: str) -> Any:
+    if is_mapped(tensor):
+        return None
+    place = (tensor.data_ptr(), tensor.stride()) if tensor.layout is torch.strided else id(tensor)
+    # A graph reads its own device's memory afresh, but takes any other tensor's value once.
+    return place, tensor.shape, tensor.requires_grad, tensor.device.type == device_type or version(tensor)
+
+
+def _is_ours(module: str) -> bool:
+    return module.startswith("lightning_dp.") and not module.startswith("lightning_dp.recipes")
+
+
+@cache
+def _is_users(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module.partition(".")[0] not in _FRAMEWORKS and not _is_ours(module) and not file.startswith(_INSTALLED)
