@@ -1,7 +1,35 @@
 """Differentially private training for PyTorch Lightning."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_dp.accounting import Phase, PrivacyReport
+    from lightning_dp.accounting.dataset_ledger import DatasetLedger
+    from lightning_dp.callbacks import (
+        AdaptiveClipping,
+        AugmentationMultiplicity,
+        AutomaticClipping,
+        InitialClipNorm,
+        LayerNoise,
+        NoiseDecay,
+        PerSampleGradients,
+        PrivacyBudget,
+    )
+    from lightning_dp.callbacks.gradient_diagnostics import GradientDiagnostics
+    from lightning_dp.errors import PrivacyError
+    from lightning_dp.gradients import fix_model, register_rule
+    from lightning_dp.mechanism.adam import DPAdam
+    from lightning_dp.strategy import DistributedDPStrategy, DPStrategy, PrivacyUnits, is_private, private_mean
+    from lightning_dp.strategy.whitening import private_whitening
+    from lightning_dp.summaries.metrics.callback import PrivateMetric
+    from lightning_dp.summaries.planning import plan_summary
+    from lightning_dp.summaries.reports import summary_report
+    from lightning_dp.summaries.statistics import private_average, private_count, private_sum
+    from lightning_dp.tuning.auditing import audit
+    from lightning_dp.tuning.learning_rate import LearningRate
+    from lightning_dp.tuning.planner import plan
+    from lightning_dp.tuning.sweep import Tuning, tune
 
 # Each name is imported on first use, so that it loads torch only if it needs it.
 _HOMES = {
@@ -39,7 +67,41 @@ _HOMES = {
     "summary_report": "summaries.reports",
     "tune": "tuning.sweep",
 }
-__all__ = list(_HOMES)
+__all__ = [
+    "AdaptiveClipping",
+    "AugmentationMultiplicity",
+    "AutomaticClipping",
+    "DPAdam",
+    "DPStrategy",
+    "DatasetLedger",
+    "DistributedDPStrategy",
+    "GradientDiagnostics",
+    "InitialClipNorm",
+    "LayerNoise",
+    "LearningRate",
+    "NoiseDecay",
+    "PerSampleGradients",
+    "Phase",
+    "PrivacyBudget",
+    "PrivacyError",
+    "PrivacyReport",
+    "PrivacyUnits",
+    "PrivateMetric",
+    "Tuning",
+    "audit",
+    "fix_model",
+    "is_private",
+    "plan",
+    "plan_summary",
+    "private_average",
+    "private_count",
+    "private_mean",
+    "private_sum",
+    "private_whitening",
+    "register_rule",
+    "summary_report",
+    "tune",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -76,6 +76,14 @@ class Budget:
     def spendable(self) -> float:
         return self.epsilon * (1 - self.reserve)
 
+    def arguments_at(self, epsilon: float) -> dict[str, Any]:
+        """Those of the same budget at another ε, in plain types. Phases keep their shares."""
+        phases = [
+            {"epsilon": phase.epsilon * epsilon / self.epsilon, "epochs": phase.epochs, "unfreeze": [*phase.unfreeze]}
+            for phase in self.phases
+        ]
+        return {"epsilon": epsilon, "delta": self.delta, "reserve": self.reserve, "phases": phases}
+
     def __str__(self) -> str:
         held_back = f" ({self.epsilon:g} less a reserve of {100 * self.reserve:g}%)" if self.reserve else ""
         return f"ε = {self.spendable:g}{held_back}"

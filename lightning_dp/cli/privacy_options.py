@@ -1,7 +1,7 @@
 """What `--epsilon`, `--noise-multiplier`, `--no-privacy` and `--ledger` do to the `trainer` section of a config."""
 
 import pkgutil
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -48,11 +48,8 @@ class PrivacyOptions:
 
 
 def _set_epsilon(budget: Section, epsilon: float) -> None:
-    """Phases keep their shares."""
     if budget.get("phases"):
-        before = lightning_dp.PrivacyBudget(**budget | {"ledger": None}).budget
-        scaled = (replace(phase, epsilon=phase.epsilon * epsilon / before.epsilon) for phase in before.phases)
-        budget["phases"] = [asdict(phase) | {"unfreeze": list(phase.unfreeze)} for phase in scaled]
+        budget |= lightning_dp.PrivacyBudget(**budget | {"ledger": None}).budget.arguments_at(epsilon)
     budget["epsilon"] = epsilon
 
 

@@ -67,13 +67,14 @@ def _check_resumable(path: Path) -> None:
 
 def _evaluate(trainer: L.Trainer, model: L.LightningModule, data: L.LightningDataModule | None) -> dict[str, float]:
     figures = {name: value.item() for name, value in trainer.callback_metrics.items() if name.startswith("val_")}
+    noised = {name: value.item() for name, value in trainer.callback_metrics.items() if name.startswith("private_")}
     tester = evaluator(trainer)
     outcomes = []
     if figures and tester is not trainer:
         outcomes += tester.validate(model, datamodule=data, verbose=False)
     if is_overridden("test_step", model):
         outcomes += tester.test(model, datamodule=data, verbose=False)
-    return figures | {name: value for outcome in outcomes for name, value in outcome.items()}
+    return noised | figures | {name: value for outcome in outcomes for name, value in outcome.items()}
 
 
 def _guarantee(trainer: L.Trainer) -> tuple[dict[str, Any], str]:

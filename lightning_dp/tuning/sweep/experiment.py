@@ -96,20 +96,8 @@ class Experiment:
         self.start = Candidate(float(self.settings.max_grad_norm), rate.factor, rate.schedule)
 
     def budget_arguments(self, epsilon: float) -> dict[str, Any]:
-        """Those of a `PrivacyBudget`, in plain types. Phases keep their shares."""
-        budget = self.budget
-        phases = [
-            {"epsilon": phase.epsilon * epsilon / budget.epsilon, "epochs": phase.epochs, "unfreeze": [*phase.unfreeze]}
-            for phase in budget.phases
-        ]
-        ledger = self.ledger and str(self.ledger.path)
-        return {
-            "epsilon": epsilon,
-            "delta": budget.delta,
-            "reserve": budget.reserve,
-            "phases": phases,
-            "ledger": ledger,
-        }
+        """Those of a `PrivacyBudget`, in plain types."""
+        return self.budget.arguments_at(epsilon) | {"ledger": self.ledger and str(self.ledger.path)}
 
     def private_options(self, candidate: Candidate, epsilon: float) -> dict[str, Any]:
         """The Trainer's arguments for a private run."""
