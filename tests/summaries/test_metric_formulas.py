@@ -158,3 +158,11 @@ class OwnAccuracy(tm.BinaryAccuracy):
 def test_what_cannot_be_counted_is_refused(metrics, cause):
     with pytest.raises(PrivacyError, match=cause):
         formulas_for(metrics, None)
+
+
+def test_the_low_bits_of_a_noised_count_are_not_released():
+    counts = Counts([formulas_for(tm.BinaryConfusionMatrix(), None)["confusion_matrix"].table])
+    noised = torch.tensor([3.1, -20.7, 0.01, 1e6 + 0.3], dtype=torch.float64)
+    (one,), (other,) = (counts.unpack(noised + low_bits, 20.0)[0].values() for low_bits in (0, 1e-9))
+    assert torch.equal(one, other)
+    torch.testing.assert_close(one.flatten(), noised, atol=0.02, rtol=0)

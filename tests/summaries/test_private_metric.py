@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 from torchmetrics import classification as tm
 
 from lightning_dp import (
+    DatasetLedger,
     DistributedDPStrategy,
     DPStrategy,
     PerSampleGradients,
@@ -178,9 +179,50 @@ def fit(callbacks, strategy=None, module=None, checkpoint=None, **options):
     return trainer
 
 
-def test_raw_validation_beside_it_is_pointed_out():
+def test_protected_validation_data_gets_no_exact_figures_unless_they_are_asked_for():
+    module, metrics = Recording(mlp()), [PrivateMetric(accuracy()), PrivateMetric("loss", loss_bound=3)]
+    with pytest.warns(UserWarning, match="validation loop is off"):
+        trainer = fit([*metrics, ModelCheckpoint("all")], module=module, check_val_every_n_epoch=2, max_epochs=2)
+    assert (module.seen, "val_loss" in trainer.callback_metrics) == ([], False)
+    assert list(Path("all").glob("*.ckpt"))
+    assert (trainer.limit_val_batches, trainer.check_val_every_n_epoch) == (1.0, 2)
+
+    asked = DPStrategy(noise_multiplier=1.0, log_raw_metrics=True)
+    assert "val_loss" in fit([PrivateMetric(accuracy())], asked, Recording(mlp())).callback_metrics
+
+
+def test_raw_validation_beside_a_loader_of_its_own_is_pointed_out():
     with pytest.warns(UserWarning, match="limit_val_batches=0"):
-        fit([PrivateMetric(accuracy())], module=Recording(mlp()))
+        fit([PrivateMetric(accuracy(), data=DataLoader(table(8)))], module=Recording(mlp()))
+
+
+class Plateau(Task):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        scheduler = {"scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer), "monitor": ACCURACY}
+        return {"optimizer": optimizer, "lr_scheduler": scheduler}
+
+
+@pytest.mark.filterwarnings("ignore:Lightning's validation loop is off")
+@pytest.mark.parametrize(
+    ("kind", "callbacks", "cause"),
+    [
+        (Task, lambda: [PrivateMetric(accuracy(classes=5), every_n_epochs=2)], "predict="),
+        (Task, lambda: [PrivateMetric(accuracy()), EarlyStopping("private_val_acc")], f"monitors.*`{ACCURACY}`"),
+        (Recording, lambda: [PrivateMetric(accuracy()), EarlyStopping("val_loss")], f"monitors.*`{ACCURACY}`"),
+        (Plateau, lambda: [PrivateMetric(accuracy(), every_n_epochs=2)], '"frequency": 2'),
+    ],
+)
+def test_a_metric_that_could_never_be_released_or_watched_costs_nothing(kind, callbacks, cause):
+    ledger = DatasetLedger.create("ledger.json", 9)
+    with pytest.raises(PrivacyError, match=cause):
+        fit([PrivacyBudget(9.0, ledger=ledger), *callbacks()], DPStrategy(4.0), kind(mlp()), max_epochs=2)
+    assert ledger.entries == []
+
+
+def test_using_it_as_a_metric_object_is_answered_with_what_to_write():
+    with pytest.raises(PrivacyError, match=r"Trainer\(callbacks="):
+        PrivateMetric(accuracy()).update(torch.zeros(1, 3), torch.zeros(1))
 
 
 def test_it_is_logged_on_its_schedule_and_paid_for_by_more_gradient_noise():
@@ -217,9 +259,15 @@ def watchers(patience=2):
     return EarlyStopping(ACCURACY, mode="max", patience=patience), best
 
 
-@pytest.mark.filterwarnings("ignore:`validation_step` runs beside")
+@pytest.mark.filterwarnings("ignore:Lightning's validation loop is off")
 @pytest.mark.parametrize(
-    ("every", "options"), [(1, {}), (3, {}), (1, {"module": Recording(mlp()), "val_check_interval": 0.5})]
+    ("every", "options"),
+    [
+        (1, {}),
+        (3, {}),
+        (1, {"module": Recording(mlp()), "val_check_interval": 0.5}),
+        (2, {"limit_val_batches": 0, "check_val_every_n_epoch": 2}),
+    ],
 )
 def test_monitors_judge_each_release_once_and_ignore_gains_within_the_noise(every, options):
     stopping, best = watchers()

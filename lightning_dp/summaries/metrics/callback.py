@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from typing import Any, Literal, cast
+from collections.abc import Callable
+from typing import Any, Literal, NoReturn, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -16,18 +17,23 @@ from lightning_dp.accounting import Request
 from lightning_dp.callbacks.base import RepeatedRelease
 from lightning_dp.errors import PrivacyError, require_choice, suggests_arguments
 from lightning_dp.gradients.seeding import seeded
+from lightning_dp.gradients.torch_internals import replaced
 from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.loader import PoissonLoader
 from lightning_dp.summaries.metrics.evaluation import evaluate
 from lightning_dp.summaries.metrics.formulas import Estimate, formulas_for
-from lightning_dp.summaries.metrics.monitors import Monitor
+from lightning_dp.summaries.metrics.monitors import ERROR, Monitor, refuse_hopeless_monitors
 from lightning_dp.summaries.metrics.predictions import BatchFunction, Reader
 from lightning_dp.summaries.metrics.sources import every_row, held_out_loader
-from lightning_dp.summaries.metrics.tables import Counts, LabelTable, LossTable
+from lightning_dp.summaries.metrics.tables import Counts, LabelTable, LossTable, Outcomes
 
 _STATE_VERSION = 1
 _MOST_LOGGED_CELLS = 100
-_ERROR = "_error"
+_WITHOUT_VALIDATION = {"limit_val_batches": 0, "val_check_interval": 1.0, "check_val_every_n_epoch": 1}
+_VALIDATION_IS_OFF = (
+    "Lightning's validation loop is off in this fit: `PrivateMetric` protects that data, and what `validation_step` "
+    "logs has no noise. To run it all the same, pass `log_raw_metrics=True` to the strategy, which ε does not cover."
+)
 _RAW_VALIDATION = (
     "`validation_step` runs beside `PrivateMetric`. What it logs, and whatever is chosen by those logs, has no noise "
     "and is not covered by ε. If its data is protected, pass `limit_val_batches=0` to the Trainer: `PrivateMetric` "
@@ -42,7 +48,8 @@ class PrivateMetric(RepeatedRelease):
 
     Args:
         metrics: A torchmetrics object or "loss", or a list, dict or collection of them. They are never updated.
-        data: The fit's "validation" or "training" data, or a DataLoader.
+        data: The fit's "validation" or "training" data, or a DataLoader. "validation" turns Lightning's own, exact
+            validation off during the fit.
         budget_share: The share of the privacy budget that pays for all its releases together.
         every_n_epochs: How often it measures. The noise falls with the square root of this.
         loss_bound: A row's loss is held between 0 and this, or within this pair. Choose it without seeing the data.
@@ -88,6 +95,7 @@ class PrivateMetric(RepeatedRelease):
         #: The latest release, by logged name.
         self.latest: dict[str, Estimate] = {}
         self._is_logged = True
+        self._is_rehearsed = self._stopped_validation = False
         self._held_out: PoissonLoader | None = None
         self._monitors: list[Monitor] = []
         self._while_fitting = contextlib.ExitStack()
@@ -104,20 +112,52 @@ class PrivateMetric(RepeatedRelease):
             raise PrivacyError("The checkpoint's private metrics were written by a newer lightning_dp. Upgrade it.")
         self.latest = {name: Estimate(*pair) for name, pair in state_dict["latest"].items()}
 
+    def update(self, *_: Any, **__: Any) -> NoReturn:
+        raise PrivacyError(
+            "`PrivateMetric` is a callback, which makes its own pass over the data and needs no `update`. "
+            "Write `Trainer(callbacks=[PrivateMetric(...)])`."
+        )
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage != "fit" or self._data == "training" or not trainer.enable_validation:
+            return
+        if self._data != "validation":
+            rank_zero_warn(_RAW_VALIDATION)
+        elif not cast(Any, trainer.strategy).settings.log_raw_metrics:
+            rank_zero_warn(_VALIDATION_IS_OFF)
+            self._stopped_validation = True
+            for option, value in _WITHOUT_VALIDATION.items():
+                self._while_fitting.enter_context(replaced(trainer, option, value))
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._data != "training":
             self._held_out = held_out_loader(trainer, None if self._data == "validation" else self._data)
-            if trainer.enable_validation:
-                rank_zero_warn(_RAW_VALIDATION)
-        names = {cell for name, formula in self._formulas.items() for cell in _cells(name, formula.shape)}
+        metrics = [
+            callback for callback in lightning_internals.callbacks(trainer) if isinstance(callback, PrivateMetric)
+        ]
+        intervals = {
+            name + suffix: metric.request.every_n_epochs
+            for metric in metrics
+            for name in metric._names()
+            for suffix in ("", ERROR)
+        }
+        refuse_hopeless_monitors(trainer, intervals, self._stopped_validation)
+        names = self._names()
         self._monitors = [
             Monitor(callback)
             for callback in lightning_internals.callbacks(trainer)
             if isinstance(callback, EarlyStopping | ModelCheckpoint) and callback.monitor in names
         ]
         for monitor in self._monitors:
-            self._while_fitting.enter_context(monitor.attached())
+            self._while_fitting.enter_context(monitor.attached(trainer))
         trainer.callback_metrics.update(self._values())
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        """Try a few rows and drop the result, so that a model which cannot be measured is refused before ε is spent."""
+        if not self._is_rehearsed:
+            self._is_rehearsed = True
+            self._measure(trainer, self._empty_counts().add, most_batches=1)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -140,28 +180,42 @@ class PrivateMetric(RepeatedRelease):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._let_go()
 
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":  # it may have had no epoch left to train
+            self._let_go()
+
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._let_go()
 
     def _let_go(self) -> None:
         self._while_fitting.close()
         self._held_out, self._monitors = None, []
+        self._is_rehearsed = self._stopped_validation = False
+
+    def _names(self) -> list[str]:
+        return [cell for name, formula in self._formulas.items() for cell in _cells(name, formula.shape)]
+
+    def _empty_counts(self) -> Counts:
+        return Counts(formula.table for formula in self._formulas.values())
+
+    def _measure(self, trainer: Trainer, add: Callable[[Outcomes], None], most_batches: int | None = None) -> None:
+        strategy: Any = trainer.strategy
+        random = strategy.settings.random(self.request.name, trainer.global_step, trainer.global_rank)
+        if self._held_out is None:
+            loader = cast("PoissonLoader", trainer.train_dataloader)
+            rows = every_row(loader, random, strategy.settings.max_physical_batch_size)
+        else:
+            rows = every_row(self._held_out, random, None)
+        # Under a known seed, one row's presence would shift the others' augmentation in a known way.
+        with seeded(random.seed(), strategy.root_device):
+            evaluate(trainer, itertools.islice(rows, most_batches), self._reader, self._held_out is not None, add)
 
     def _release_if_due(self, trainer: Trainer) -> None:
         strategy: Any = trainer.strategy
         if not strategy.is_due(self.request.name):
             return
-        counts = Counts(formula.table for formula in self._formulas.values())
-        random = strategy.settings.random(self.request.name, trainer.global_step, trainer.global_rank)
-        if self._held_out is None:
-            rows = every_row(
-                cast("PoissonLoader", trainer.train_dataloader), random, strategy.settings.max_physical_batch_size
-            )
-        else:
-            rows = every_row(self._held_out, random, None)
-        # Under a known seed, one row's presence would shift the others' augmentation in a known way.
-        with seeded(random.seed(), strategy.root_device):
-            evaluate(trainer, rows, self._reader, self._held_out is not None, counts.add)
+        counts = self._empty_counts()
+        self._measure(trainer, counts.add)
         tables, noise_std = counts.unpack(*strategy.release_sum(self.request.name, counts.sum))
         self.latest = {
             name: formula.estimate(tables[formula.table], noise_std, seed=trainer.global_step)
@@ -171,14 +225,14 @@ class PrivateMetric(RepeatedRelease):
         values = self._values()
         trainer.callback_metrics.update(values)
         for monitor in self._monitors:
-            monitor.tell(float(values[monitor.watcher.monitor + _ERROR]))
+            monitor.tell(float(values[monitor.watcher.monitor + ERROR]))
 
     def _values(self) -> dict[str, Tensor]:
         return {
             cell + suffix: numbers[index].float()
             for name, estimate in self.latest.items()
             for cell, index in _cells(name, estimate.value.shape).items()
-            for suffix, numbers in zip(("", _ERROR), estimate, strict=True)
+            for suffix, numbers in zip(("", ERROR), estimate, strict=True)
         }
 
 

@@ -6,7 +6,8 @@ hook for that, so methods of theirs are shadowed while the fit lasts.
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +15,31 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import Tensor
 
+from lightning_dp.errors import PrivacyError
+from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.withholding import shadowed
+
+#: Ends the name of an error bar.
+ERROR = "_error"
+_DEFAULT_PREFIXES = ("private_val_", "private_train_")
+_OF_VALIDATION = re.compile(r"(?<![a-z])e?val(id(ation)?)?(?![a-z])", re.IGNORECASE)
+
+
+def refuse_hopeless_monitors(trainer: Trainer, intervals: Mapping[str, int], validation_was_stopped: bool) -> None:
+    """Lightning would fail only after an epoch has been paid for. `intervals` has each logged name's, in epochs."""
+    for watcher in (*lightning_internals.callbacks(trainer), *trainer.lr_scheduler_configs):
+        if not isinstance(name := getattr(watcher, "monitor", None), str):
+            continue
+        watching = f"`{type(getattr(watcher, 'scheduler', watcher)).__name__}` monitors `{name}`"
+        if name not in intervals:
+            if name.startswith(_DEFAULT_PREFIXES) or (validation_was_stopped and _OF_VALIDATION.search(name)):
+                known = ", ".join(f"`{known}`" for known in intervals if not known.endswith(ERROR))
+                raise PrivacyError(f"{watching}, which is not logged. Monitor what `PrivateMetric` logs: {known}.")
+        elif getattr(watcher, "reduce_on_plateau", False) and getattr(watcher, "frequency", 1) % intervals[name]:
+            raise PrivacyError(
+                f"{watching}, which is released every {intervals[name]} epochs. "
+                f'Add `"frequency": {intervals[name]}` to the scheduler\'s config.'
+            )
 
 
 class Monitor:
@@ -30,13 +55,15 @@ class Monitor:
         self._margin, self._has_news = math.sqrt(2) * error, True
 
     @contextlib.contextmanager
-    def attached(self) -> Iterator[None]:
+    def attached(self, trainer: Trainer) -> Iterator[None]:
         watcher = self.watcher
         if isinstance(watcher, EarlyStopping):
             methods = {"_run_early_stopping_check": self._stopping_check}
         else:
             methods = {"_save_topk_checkpoint": self._save_if_best, "check_monitor_top_k": self._is_in_top}
-        with shadowed(watcher, **methods):
+        # With `check_val_every_n_epoch` or `val_check_interval`, they would wait for a validation that never comes.
+        at_epoch_end = "_check_on_train_epoch_end" if isinstance(watcher, EarlyStopping) else "_save_on_train_epoch_end"
+        with shadowed(watcher, **methods, **{} if trainer.enable_validation else {at_epoch_end: True}):
             yield
 
     def _own(self, name: str) -> Callable[..., Any]:

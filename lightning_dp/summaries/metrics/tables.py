@@ -14,6 +14,7 @@ from torch import Tensor
 
 #: For each of [row, prediction], the cells that it adds to, and how much: both broadcast to [row, prediction, cell].
 Entries = tuple[Tensor, Tensor | float]
+_KEPT_BITS = 10  # below the noise's standard deviation
 
 
 @dataclass
@@ -166,6 +167,10 @@ class Counts:
 
     def unpack(self, released: Tensor, noise_std: float) -> tuple[dict[Table, Tensor], float]:
         """Each table's counts, and the standard deviation of the noise in each cell, both in units."""
-        parts = (released.cpu().double() / self._scale).split(self._sizes)
+        released = released.cpu().double()
+        if noise_std:  # the low bits of a noised float can tell which count it started from, and checkpoints keep them
+            step = 2.0 ** math.floor(math.log2(noise_std) - _KEPT_BITS)
+            released = (released / step).round() * step
+        parts = (released / self._scale).split(self._sizes)
         tables = {table: part.view(table.shape) for table, part in zip(self._tables, parts, strict=True)}
         return tables, noise_std / self._scale
