@@ -15,8 +15,8 @@ from lightning_dp.cli.output import require_new_file, write
 USAGE = """%(prog)s FILE --keys FILE --epsilon X [--json | --csv] [--ledger PATH] [options]
        %(prog)s --plan [--epsilon X] [--expected TOTAL ... | FILE] [--chart FILE] [options]"""
 CHART_SUFFIXES = (".png", ".svg", ".pdf")
-FOR_BOTH = ("epsilon", "budget", "scale", "mechanism", "delta")
-FOR_A_REPORT = ("confidence", "unit_column", "key_column", "decimal", "ledger")
+FOR_BOTH = ("epsilon", "budget", "scale", "mechanism", "delta", "decimal")
+FOR_A_REPORT = ("confidence", "unit_column", "key_column", "unit_case", "ledger")
 
 
 def add_command(commands: Commands) -> None:
@@ -27,6 +27,7 @@ def add_command(commands: Commands) -> None:
     command.add_argument("--scale", type=above_zero, metavar="S", help="multiply values by S before the noise")
     command.add_argument("--mechanism", choices=("laplace", "gaussian"), help="default: laplace")
     command.add_argument("--delta", type=above_zero, metavar="D", help="for Gaussian noise; default: 1e-9")
+    command.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, if 1,234 is unclear")
     form = command.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="write JSON")
     form.add_argument("--csv", action="store_true", help="write CSV")
@@ -42,7 +43,7 @@ def add_command(commands: Commands) -> None:
     report.add_argument("--confidence", type=_share, metavar="P", help="of intervals and tests; default: 95%%")
     report.add_argument("--unit-column", metavar="NAME", help="default: unit")
     report.add_argument("--key-column", metavar="NAME", help="in both files; default: key")
-    report.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, if 1,234 is unclear")
+    report.add_argument("--unit-case", choices=("ignore", "keep"), help="if two ids differ only in letter case")
     arguments.add_ledger(command)
 
     plan = command.add_argument_group("a plan, which reads no data and costs nothing")

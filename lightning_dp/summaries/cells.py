@@ -20,7 +20,7 @@ from lightning_dp.errors import PrivacyError
 from lightning_dp.tables.columns import WHITESPACE
 from lightning_dp.tables.spellings import NOT_AN_ID, PLAIN_NUMBER, POINT_MAY_GROUP, number_readings, plain_id
 
-MAY_HAVE_A_PLAINER_SPELLING = r"^[0+-]|[.,]0+$|[^\x00-\x7f]"
+MAY_HAVE_A_PLAINER_SPELLING = r"^[0+-]|[.,]0+$|,[0-9]{3}$|[^\x00-\x7f]"
 _HOLDS_EXACTLY = {"floating": np.float64, "integer": np.int64}
 
 
@@ -103,8 +103,11 @@ def distinct_texts(column: Column) -> tuple[np.ndarray, pa.Array]:
     return encoded.indices.to_numpy(), pc.utf8_trim(texts.cast(pa.large_string()).fill_null(""), WHITESPACE)
 
 
-def read_units(column: Column) -> tuple[np.ndarray, pa.Array]:
-    """The index of each row's unit, and the units' ids. `7`, `7.0` and `007` are one unit."""
+def read_units(column: Column, case: str | None = None) -> tuple[np.ndarray, pa.Array]:
+    """The index of each row's unit, and the units' ids. `7`, `7.0` and `007` are one unit.
+
+    `case` says whether to "ignore" or "keep" letter case. Without it, ids that differ in nothing else are refused.
+    """
     rows, texts = distinct_texts(column)
     column.refuse(
         _matches(texts, f"(?i)^(?:{NOT_AN_ID.pattern})$")[rows],
@@ -112,8 +115,26 @@ def read_units(column: Column) -> tuple[np.ndarray, pa.Array]:
     )
     unusual = _matches(texts, MAY_HAVE_A_PLAINER_SPELLING)
     plain = pa.array([plain_id(text) for text in texts.filter(unusual).to_pylist()], texts.type)
-    ids = pc.replace_with_mask(texts, pa.array(unusual), plain).dictionary_encode()
-    return ids.indices.to_numpy()[rows], ids.dictionary
+    texts = pc.replace_with_mask(texts, pa.array(unusual), plain)
+    ids = (pc.utf8_lower(texts) if case == "ignore" else texts).dictionary_encode()
+    units = ids.indices.to_numpy()[rows]
+    if case is None:
+        _refuse_two_cases(column, units, ids.dictionary)
+    return units, ids.dictionary
+
+
+def _refuse_two_cases(column: Column, units: np.ndarray, ids: pa.Array) -> None:
+    """Two e-mail addresses would be one person, and two base-62 ids two people. A wrong guess doubles their ε."""
+    if (lower := pc.utf8_lower(ids)).equals(ids) or len((folded := lower.dictionary_encode()).dictionary) == len(ids):
+        return
+    groups = folded.indices.to_numpy()
+    first_rows = np.unique(groups[units], return_index=True)[1][groups[units]]
+    differs = units != units[first_rows]
+    column.refuse(
+        differs,
+        f"differs from {column.place(first_rows[differs.argmax()])} only in letter case. If such ids are one person, "
+        "lower-case them, and if not, number them. In a report, you can set `unit_case` to ignore or keep instead.",
+    )
 
 
 def read_numbers(column: Column, decimal_mark: str | None = None) -> np.ndarray:

@@ -18,7 +18,7 @@ from lightning_dp.summaries.layout import figure, percent, table
 from lightning_dp.summaries.noise import DISTRIBUTIONS, SMALLEST_EPSILON, Noise, checked_delta, epsilon_of
 from lightning_dp.summaries.reports import checked_scale
 from lightning_dp.summaries.results import FORMAT_VERSION
-from lightning_dp.summaries.sources import is_table, read_source
+from lightning_dp.summaries.sources import check_decimal, is_table, read_source
 from lightning_dp.tables.spreadsheet import as_csv
 
 SIMULATIONS = 10_000
@@ -97,6 +97,7 @@ def plan_summary(
     scale: float = 1.0,
     mechanism: str = "laplace",
     delta: float | None = None,
+    decimal: str | None = None,
 ) -> SummaryPlan:
     """Plan one measure of a summary report.
 
@@ -105,19 +106,21 @@ def plan_summary(
             `key` and `expected`. They are printed as they are, so they must not be computed from the private data.
         epsilon: By default, the ε that the expected totals need.
         relative_noise: The target for the noise's standard deviation over a total.
+        decimal: `"."` or `","`, where a number in text, such as 1,234, could be read in two ways.
     """
     if expected is None and epsilon is None:
         raise PrivacyError("A plan needs `epsilon`, or the `expected` totals, or both.")
     target = require_number("relative_noise", relative_noise, at_least=1e-9, below=1)
     budget, scale = checked_budget(budget), checked_scale("scale", scale)
     delta = checked_delta(mechanism, delta)
+    check_decimal(decimal, expected)
 
     @functools.cache
     def epsilon_for(total: float) -> float:
         distribution = DISTRIBUTIONS[mechanism].with_std(total * scale * target)
         return max(SMALLEST_EPSILON, epsilon_of(mechanism, distribution.scale, budget, delta))
 
-    totals = {} if expected is None else _read_expected(expected)
+    totals = {} if expected is None else _read_expected(expected, decimal)
     needed = epsilon_for(min(totals.values())) if totals else None
     noise = Noise.checked(mechanism, needed if epsilon is None else epsilon, delta, budget)  # type: ignore[arg-type]
     errors = np.abs(noise.sample(SIMULATIONS)) / scale  # the noise does not depend on the total, so one sample serves
@@ -131,7 +134,7 @@ def plan_summary(
     )
 
 
-def _read_expected(expected: Any) -> dict[str, float]:
+def _read_expected(expected: Any, decimal: str | None) -> dict[str, float]:
     if is_table(expected):
         columns = read_source(expected, "expected", ["key", "expected"])
         keys, column = columns["key"], columns["expected"]
@@ -140,7 +143,7 @@ def _read_expected(expected: Any) -> dict[str, float]:
         values = [expected] if isinstance(expected, Real) else expected if by_key is None else by_key.values()
         column = Column.of("", "expected", values)
         keys = Column.of("`expected`", "key", list(by_key or range(1, len(column.cells) + 1)))
-    totals = read_numbers(column)
+    totals = read_numbers(column, decimal)
     column.refuse(
         (totals < 1e-30) | (totals > 1e30), "must be above 0 (1e-30 to 1e30), for noise to be relative to it."
     )

@@ -1,6 +1,5 @@
 """Noised totals by key, modelled on the summary reports of the Privacy Sandbox's Aggregation Service."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from lightning_dp.summaries.cells import Column, read_numbers, read_units
 from lightning_dp.summaries.keys import UNDECLARED, Keys
 from lightning_dp.summaries.noise import LedgerLike, Noise
 from lightning_dp.summaries.results import SummaryReport
-from lightning_dp.summaries.sources import read_source
+from lightning_dp.summaries.sources import check_decimal, read_source
 from lightning_dp.tables.records import column_key
 
 COUNT = "count"  # the measure that is 1 in every row, unless the table has a column of that name
@@ -31,6 +30,7 @@ def summary_report(
     confidence: float = 0.95,
     unit_column: str = "unit",
     key_column: str = "key",
+    unit_case: str | None = None,
     decimal: str | None = None,
     ledger: LedgerLike = None,
 ) -> SummaryReport:
@@ -43,15 +43,15 @@ def summary_report(
         scale: Multiplies `value` before the noise, and divides it after. Short for `measures={"value": scale}`.
         measures: The columns to total, each with its scale. `"count"` counts rows.
         mechanism: `"laplace"`, or `"gaussian"`, which takes `delta`.
+        unit_case: `"ignore"` or `"keep"`, where two ids differ only in letter case.
         decimal: `"."` or `","`, where a number in text, such as 1,234, could be read in two ways.
         ledger: The dataset's ledger, which is charged before any noise is drawn.
     """
     noise = Noise.checked(mechanism, epsilon, delta, checked_budget(budget))
     scales = _checked_measures(scale, measures)
     confidence = require_number("confidence", confidence, above=0, below=1)
-    require_choice("decimal", decimal, (None, ".", ","))
-    if decimal == "," and not isinstance(data, str | os.PathLike):  # a mixed column's floats are read as their text
-        raise PrivacyError('`decimal=","` is for files. In a DataFrame, convert the column to numbers.')
+    require_choice("unit_case", unit_case, (None, "ignore", "keep"))
+    check_decimal(decimal, data)
     dataset_ledger = noise.open_ledger(ledger)
     declared = keys if isinstance(keys, Keys) else Keys.read(keys, key_column, unit_column)
 
@@ -59,7 +59,7 @@ def summary_report(
     if len(set(map(column_key, names))) < len(names):
         raise PrivacyError(f"The unit, the key and each measure need a column of their own, but are {names}.")
     columns = read_source(data, "data", [name for name in names if name != COUNT], [COUNT] if COUNT in names else [])
-    units, ids = read_units(columns[unit_column])
+    units, ids = read_units(columns[unit_column], unit_case)
     places = declared.locate(columns[key_column])
     amounts = [_amounts(columns.get(name), len(units), factor, decimal) for name, factor in scales.items()]
 

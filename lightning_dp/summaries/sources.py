@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from lightning_dp.errors import PrivacyError
+from lightning_dp.errors import PrivacyError, require_choice
 from lightning_dp.summaries.cells import Column, as_arrow
 from lightning_dp.tables.columns import PARQUET_SUFFIXES, read_columns, read_parquet
 from lightning_dp.tables.records import MissingHeaderError, column_key, open_delimited, positions
@@ -18,6 +18,12 @@ MAX_BYTES = 2_000_000_000
 
 def is_table(source: Any) -> bool:
     return isinstance(source, str | os.PathLike | pd.DataFrame | pa.Table)
+
+
+def check_decimal(decimal: str | None, source: Any) -> None:
+    require_choice("decimal", decimal, (None, ".", ","))
+    if decimal == "," and not isinstance(source, str | os.PathLike):  # a mixed column's floats are read as their text
+        raise PrivacyError('`decimal=","` is for files. Elsewhere, give the values as numbers.')
 
 
 def read_source(source: Any, role: str, required: Collection[str], optional: Collection[str] = ()) -> dict[str, Column]:

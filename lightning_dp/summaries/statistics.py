@@ -10,6 +10,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from pandas.api.types import is_scalar
 
 from lightning_dp.errors import PrivacyError, require_number
 from lightning_dp.summaries.bounding import checked_budget
@@ -56,7 +58,7 @@ def private_count(
     confidence: float = 0.95,
     ledger: LedgerLike = None,
 ) -> Estimate:
-    """The number of `rows`, with at most `max_rows_per_unit` from each unit. In a mask, False is not counted."""
+    """The number of `rows`, with at most `max_rows_per_unit` from each unit. False and missing ones are left out."""
     limit = checked_budget(max_rows_per_unit, "max_rows_per_unit")
     if units is None and limit != 1:
         raise PrivacyError("`max_rows_per_unit` needs `units`, the id of each row's unit.")
@@ -148,10 +150,11 @@ def _counted(rows: Any) -> np.ndarray:
     if hasattr(rows, "__array__") and len(getattr(rows, "shape", ())) < 2:
         rows = np.asarray(rows)
         if rows.dtype != object:
-            return rows if rows.dtype == bool else np.ones(len(rows), bool)
+            return rows if rows.dtype == bool else ~pd.isna(rows)
     elif not isinstance(rows, list | tuple):
         return np.ones(len(rows), bool)
-    return np.fromiter((row is not False and row is not np.False_ for row in rows), bool)
+    cells = (row.item() if getattr(row, "ndim", None) == 0 else row for row in rows)
+    return np.fromiter((cell is not False and not (is_scalar(cell) and pd.isna(cell)) for cell in cells), bool)
 
 
 def _owners(units: Any, rows: int) -> np.ndarray:

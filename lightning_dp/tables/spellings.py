@@ -11,8 +11,16 @@ ORNAMENTS = re.compile(r"[$€£¥₹%\s]|(?<=\d)['’](?=\d{3})|\b(usd|eur|gbp|
 NEGATIVE = re.compile(r"^[(−–](.+)|^(.+)-$")
 SWAP_MARKS = str.maketrans(",.", ".,")
 WHOLE_NUMBER = re.compile(r"(?:\+|(-))?([0-9]+)(?:[.,]0+)?")
-# What exports write for no value, and what a spreadsheet leaves of a long number.
-NOT_AN_ID = re.compile(r"|na|#?n/a|nan|null|none|\d([.,]\d+)?e\+\d+", re.IGNORECASE)
+IN_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}(,[0-9]{3})+")
+INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")  # left by copying from a page, or by joining files
+# What exports write for no value, a failed formula, and what a spreadsheet leaves of a long number.
+NOT_AN_ID = re.compile(r"|na|<na>|#?n/a|nan|null|none|#[a-z/0]+[!?]|\d([.,]\d+)?e\+\d+", re.IGNORECASE)
+DATE = re.compile(
+    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d){1,2}"
+    r"|(\d\d?[- ])?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[- ](\d\d?, )?(\d\d){1,2})"
+    r"([ t]\d\d?:\d\d.*)?",
+    re.ASCII | re.IGNORECASE,
+)
 
 
 def number_readings(word: str) -> tuple[float, float]:
@@ -27,5 +35,18 @@ def number_readings(word: str) -> tuple[float, float]:
 
 def plain_id(text: str) -> str:
     """Spreadsheets turn 007 into 7, and pandas into 7.0. As three ids, one user would get three times the ε."""
-    number = WHOLE_NUMBER.fullmatch(text)
+    text = INVISIBLE.sub("", text)
+    digits = unicodedata.normalize("NFKC", text)
+    number = WHOLE_NUMBER.fullmatch(digits.replace(",", "") if IN_THOUSANDS.fullmatch(digits) else digits)
     return (number[1] or "") + (number[2].lstrip("0") or "0") if number else unicodedata.normalize("NFC", text)
+
+
+def plain_date(date: str) -> str:
+    """One spelling for 2024-05-01, 2024/5/1 and 2024-05-01 00:00. Whether day or month comes first is not guessed."""
+    date = re.sub(r"[ t]0?0:00(:00(\.0+)?)?(z|\+00:?00)?$", "", date.lower())
+    return re.sub(r"(?<![\d:])0(?=\d\b)", "", re.sub("[/.]", "-", date))
+
+
+def date_layout(date: str) -> str:
+    """What two plain dates share if they can be compared."""
+    return re.sub("[a-z]+", "a", re.sub(r"\d+", lambda digits: "9999" if len(digits[0]) == 4 else "9", date))

@@ -92,3 +92,15 @@ def test_nothing_here_imports_torch():
     )
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, env=environment)
+
+
+def test_the_options_that_refusals_point_to_are_taken(cli):
+    Path("guess.csv").write_text('key,expected\nnorth,"1,500"\n')
+    plan = ("summary", "--plan", "--expected", "guess.csv", "--json")
+    assert "`decimal`" in cli(*plan).err
+    assert json.loads(cli(*plan, "--decimal", ".").out)["buckets"][0]["expected"] == 1500
+
+    Path("rows.csv").write_text("unit,key,value\nann,north,40\nAnn,north,40\n")
+    report = (*REPORT, "--epsilon", NO_NOISE, "--budget", 50, "--json")
+    assert "`unit_case`" in cli(*report).err
+    assert json.loads(cli(*report, "--unit-case", "ignore").out)["buckets"][0]["metric"] == 50

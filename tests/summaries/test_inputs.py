@@ -33,10 +33,20 @@ def saved(text, name="rows.csv"):
         ["-7", -7.0, "-07.0"],
         ["Zoë", "Zoe\u0308", "\xa0Zoë"],
         pd.Categorical(["7", "07"]),
+        ["1024", "1,024", "１０２４"],
+        ["ann", "\ufeffann", "ann\u200b"],
     ],
 )
 def test_spellings_of_one_unit_share_one_budget(units):
     assert totals({"unit": units, "key": ["a"] * len(units), "value": [9] * len(units)}, ["a"], budget=10) == [10]
+
+
+def test_ids_that_differ_only_in_letter_case_are_not_guessed_to_be_one_person_or_two():
+    rows = [("Bob", "a", 1), ("ann@x.org", "a", 9), ("Bob", "a", 1), ("Ann@x.org", "a", 9)]
+    with pytest.raises(PrivacyError, match="row 4: `unit` differs from row 2 only in letter case"):
+        totals(rows, ["a"], budget=10)
+    assert [totals(rows, ["a"], budget=10, unit_case=case) for case in ("ignore", "keep")] == [[12], [20]]
+    assert totals(rows[:3], ["a"], budget=10) == [11]
 
 
 def test_a_row_that_changes_the_column_types_changes_no_other_unit():
@@ -53,6 +63,30 @@ def test_keys_match_as_written_and_then_as_numbers():
     assert totals(rows, [7, "007", 12, "NA", "1.10", "a"]) == [1, 2, 12, 16, 32, 128]
     with pytest.raises(PrivacyError, match=r"row 1: `key` could mean several"):
         totals([(1, "07", 1)], [7, "007"])
+
+
+@pytest.mark.parametrize(
+    ("key", "declared"),
+    [
+        ("St.  Mary’s – East", "St. Mary's - East"),
+        ("\u200bnorth", "north"),
+        (b"north", "north"),
+        ("1,000", 1000),
+        ("2024/5/1", "2024-05-01"),
+        ("2024-05-01T00:00:00Z", "2024-05-01"),
+        ("5/1/2024", "05/01/2024"),
+    ],
+)
+def test_a_key_that_was_saved_another_way_keeps_its_rows(key, declared):
+    assert totals([(1, key, 3)], [declared, 1]) == [3, 0]
+
+
+@pytest.mark.parametrize("rewritten", ["5/1/2024", "01.05.24", "1-May-24", "May 1, 2024", "2024-05-01 13:00"])
+def test_dates_that_could_never_match_are_refused_and_other_days_are_dropped(rewritten):
+    for key, declared in ((rewritten, "2024-05-01"), ("2024-05-01", rewritten)):
+        with pytest.raises(PrivacyError, match="row 1: `key` is a date in another format"):
+            totals([(1, key, 3)], [declared])
+    assert totals([(1, rewritten, 3)], ["north"]) == totals([(1, "2023-12-31", 3)], ["2024-05-01"]) == [0]
 
 
 def test_128_bit_keys_keep_every_digit():
@@ -147,6 +181,7 @@ def test_an_empty_table_is_reported_like_any_other():
         (("secret", "4.321E+17", 1), "`key` is missing, or was rounded"),
         ((None, "a", 4321), "`unit` is missing"),
         (("NULL", "a", 4321), "`unit` is missing"),
+        (("#REF!", "a", 4321), "`unit` is missing"),
         ((4.321e17, "a", 1), "`unit` is .*(lost digits|rounded)"),
     ],
 )

@@ -12,10 +12,13 @@ UNITS = ["7", "007", 7.0, "b"]
 @pytest.mark.parametrize(
     ("rows", "count"),
     [
-        ([0, "a", None], 3),
+        ([0, "a", None], 2),
         (pd.DataFrame({"a": [False] * 4}), 4),
         (pd.Series([70, 30, 80]) > 60, 2),
-        ([True, False, None], 2),
+        ([True, False, None], 1),
+        (pd.Series([70, 30, None], dtype="Int64") > 60, 1),
+        (np.array([1.0, np.nan]), 1),
+        ([np.array(True), np.array(False)], 1),
         (np.zeros(5), 5),
         ([], 0),
     ],
@@ -80,6 +83,7 @@ def test_the_ledger_is_charged_before_the_noise_is_drawn(monkeypatch):
         (lambda: private_sum([1], 5, 1), r"must be \(low, high\)"),
         (lambda: private_sum(np.ones((2, 2)), (0, 1), 1), "one column"),
         (lambda: private_average([1], (0, 1), 1, units=[1, 2]), "one id for each row"),
+        (lambda: private_count([1, 2], 1, units=["ann", "Ann"]), "only in letter case"),
         (lambda: private_count(15, 1), "the rows or a mask"),
         (lambda: private_count([1], 1, max_rows_per_unit=2), "needs `units`"),
     ],
