@@ -175,6 +175,9 @@ def _decoded(column: Column) -> pa.ChunkedArray:
     cells = column.cells
     if pa.types.is_dictionary(cells.type):
         cells = cells.cast(cells.type.value_type)
+    if isinstance(cells.type, pa.BaseExtensionType):  # months, the bins of `pd.cut`, UUIDs
+        is_from_pandas = cells.type.extension_name.startswith("pandas.")
+        cells = as_arrow(column.name, list(cells.to_pandas()) if is_from_pandas else cells.to_pylist())
     if pa.types.is_nested(cells.type):
         raise PrivacyError(f"`{column.name}` holds {cells.type}, and must hold one number or text in each row.")
     is_textual = pa.types.is_null(cells.type) or pa.types.is_string_view(cells.type)

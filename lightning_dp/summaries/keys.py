@@ -17,7 +17,7 @@ MAX_KEYS = 1_000_000
 UNDECLARED, _AMBIGUOUS, _DAMAGED, _UNLIKE_DATE = -1, -2, -3, -4
 _HEXADECIMAL = re.compile(r"0x[0-9a-f]{1,32}")
 _STRAIGHT_MARKS = str.maketrans("‘’“”‐–—−", "''\"\"----")
-_MISSING_OR_ROUNDED = re.compile(r"|\d[.,]\d+e\+\d\d", re.IGNORECASE)
+_MISSING_OR_ROUNDED = re.compile(r"|\d([.,]\d+)?e\+\d\d", re.IGNORECASE)
 _GIVE_IN_FULL = "is missing, or was rounded to a form like 1.2E+17. Give the key in full."
 
 

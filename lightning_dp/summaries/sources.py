@@ -34,6 +34,7 @@ def read_source(source: Any, role: str, required: Collection[str], optional: Col
         path = Path(source).expanduser()
         place = str(path)
         if path.suffix.lower() in PARQUET_SUFFIXES:
+            pa.array(pd.PeriodIndex([], freq="M"))  # registers pandas' types, or months would be read as integers
             table = read_parquet(path, MAX_BYTES, lambda name: column_key(name) in map(column_key, wanted))
         else:
             try:

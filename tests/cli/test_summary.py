@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from lightning_dp import DatasetLedger
@@ -104,3 +105,12 @@ def test_the_options_that_refusals_point_to_are_taken(cli):
     report = (*REPORT, "--epsilon", NO_NOISE, "--budget", 50, "--json")
     assert "`unit_case`" in cli(*report).err
     assert json.loads(cli(*report, "--unit-case", "ignore").out)["buckets"][0]["metric"] == 50
+
+
+def test_a_fresh_process_reads_the_months_that_pandas_wrote_to_parquet():
+    pd.DataFrame({"unit": [1], "key": pd.PeriodIndex(["2024-05"], freq="M"), "value": [3]}).to_parquet("rows.parquet")
+    Path("keys.csv").write_text("key\n2024-05\n")
+    command = ["summary", "rows.parquet", "--keys", "keys.csv", "--epsilon", str(NO_NOISE), "--json"]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    output = subprocess.check_output([sys.executable, "-m", "lightning_dp.cli", *command], env=environment)
+    assert json.loads(output)["buckets"][0]["metric"] == 3

@@ -2,6 +2,7 @@ import datetime
 import decimal
 import gzip
 import traceback
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +90,14 @@ def test_dates_that_could_never_match_are_refused_and_other_days_are_dropped(rew
     assert totals([(1, rewritten, 3)], ["north"]) == totals([(1, "2023-12-31", 3)], ["2024-05-01"]) == [0]
 
 
+@pytest.mark.parametrize(
+    ("keys", "declared"), [(pd.PeriodIndex(["2024-05"], freq="M"), "2024-05"), (pd.cut([5], [0, 10]), "(0, 10]")]
+)
+def test_months_and_bins_are_keys(keys, declared):
+    rows = pd.DataFrame({"unit": [1], "key": keys, "value": [3]})
+    assert totals(rows, [declared]) == totals(rows, keys) == [3]
+
+
 def test_128_bit_keys_keep_every_digit():
     keys = saved(f"key\n{LARGEST}\n{LARGEST - 1}\n", "keys.csv")
     rows = [(1, LARGEST, 1), (2, hex(LARGEST), 2), (3, LARGEST.to_bytes(16), 4), (4, LARGEST - 2, 8)]
@@ -103,6 +112,7 @@ def test_128_bit_keys_keep_every_digit():
         (pd.Timestamp("2024-05-01"), "2024-05-01"),
         (True, "TRUE"),
         (2.5, "2.5"),
+        (uuid.UUID(int=10), "00000000-0000-0000-0000-00000000000A"),
     ],
 )
 def test_typed_keys_in_parquet_match_their_text(key, declared):
@@ -179,6 +189,7 @@ def test_an_empty_table_is_reported_like_any_other():
         (("secret", "a", "4,321"), "`value` has a mark that may be"),
         (("secret", None, 4321), "`key` is missing"),
         (("secret", "4.321E+17", 1), "`key` is missing, or was rounded"),
+        (("secret", "1E+17", 1), "`key` is missing, or was rounded"),
         ((None, "a", 4321), "`unit` is missing"),
         (("NULL", "a", 4321), "`unit` is missing"),
         (("#REF!", "a", 4321), "`unit` is missing"),

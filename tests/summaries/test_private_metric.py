@@ -191,6 +191,22 @@ def test_protected_validation_data_gets_no_exact_figures_unless_they_are_asked_f
     assert "val_loss" in fit([PrivateMetric(accuracy())], asked, Recording(mlp())).callback_metrics
 
 
+class Collecting(Recording):
+    def on_validation_epoch_start(self):
+        self.outputs = []
+
+    def validation_step(self, batch):
+        self.outputs.append(self.net(batch[0]))
+        super().validation_step(batch)
+
+
+@pytest.mark.filterwarnings("ignore:Lightning's validation loop is off", "ignore:Private gradients are exact")
+def test_a_step_may_use_a_list_that_a_validation_hook_makes():
+    module = Collecting(mlp())
+    assert ACCURACY in fit([PrivateMetric(accuracy())], module=module).callback_metrics
+    assert module.outputs == []
+
+
 def test_raw_validation_beside_a_loader_of_its_own_is_pointed_out():
     with pytest.warns(UserWarning, match="limit_val_batches=0"):
         fit([PrivateMetric(accuracy(), data=DataLoader(table(8)))], module=Recording(mlp()))

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NoReturn, cast
 
 import torch
@@ -155,9 +156,19 @@ class PrivateMetric(RepeatedRelease):
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         """Try a few rows and drop the result, so that a model which cannot be measured is refused before ε is spent."""
-        if not self._is_rehearsed:
-            self._is_rehearsed = True
-            self._measure(trainer, self._empty_counts().add, most_batches=1)
+        if self._is_rehearsed:
+            return
+        self._is_rehearsed = True
+        rehearse = partial(self._measure, trainer, self._empty_counts().add, most_batches=1)
+        try:
+            return rehearse()
+        except AttributeError:
+            if self._held_out is None:
+                raise
+        # `validation_step` needs what these set up. They run only then, since the hooks that undo them never do.
+        pl_module.on_validation_start()
+        pl_module.on_validation_epoch_start()
+        return rehearse()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
