@@ -145,7 +145,7 @@ def test_a_second_run_never_replaces_the_first(cli):
 def test_a_resumed_run_continues_the_ledger_and_the_log(run):
     first = run("retinopathy", "--noise-multiplier", 2, *BRIEF)
     resumed = run("out/config.yaml", "--ckpt_path", "out/last.ckpt", "--trainer.max_epochs", 4)
-    assert (resumed["steps"], resumed["private_means"]) == (16, 2)
+    assert (resumed["steps"], resumed["private_means"]) == (16, 1)
     assert resumed["epsilon"] > first["epsilon"]
     assert len(set(logged_epsilons("out"))) == 4
 

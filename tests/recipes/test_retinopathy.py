@@ -73,8 +73,20 @@ def test_the_centre_is_noised_and_charged_to_the_budget(tmp_path):
     model = RetinopathyClassifier("small_cnn", image_size=32)
     trainer = fit(model, kaggle_folder(tmp_path))
     assert not torch.allclose(model.centre, trainer.datamodule.unit_features.mean(dim=0), atol=1e-3)
-    assert trainer.strategy.report().private_means == 2
+    assert trainer.strategy.report().private_means == 1
     assert trainer.strategy.report().epsilon <= 3
+
+
+def test_with_no_share_for_the_centre_only_the_steps_are_released(tmp_path):
+    model = RetinopathyClassifier("small_cnn", image_size=32, centre_budget_share=0)
+    assert fit(model, kaggle_folder(tmp_path)).strategy.report().private_means == 0
+    assert not model.centre.any()
+
+
+@pytest.mark.parametrize(("finetune", "sample_rate"), [(False, 1), (True, 0.25)])
+def test_only_a_frozen_backbone_trains_on_everyone_at_once(tmp_path, downloads, finetune, sample_rate):
+    trainer = fit(RetinopathyClassifier("test_resnet", finetune, image_size=32), kaggle_folder(tmp_path, 20))
+    assert trainer.strategy.report().sample_rate == pytest.approx(sample_rate, abs=0.07)
 
 
 def test_a_backbone_that_cannot_be_fetched_is_named(monkeypatch):
