@@ -58,7 +58,7 @@ class Monitor:
     def attached(self, trainer: Trainer) -> Iterator[None]:
         watcher = self.watcher
         if isinstance(watcher, EarlyStopping):
-            methods = {"_run_early_stopping_check": self._stopping_check}
+            methods: dict[str, Any] = {"_run_early_stopping_check": self._stopping_check}
         else:
             methods = {"_save_topk_checkpoint": self._save_if_best, "check_monitor_top_k": self._is_in_top}
         # With `check_val_every_n_epoch` or `val_check_interval`, they would wait for a validation that never comes.
