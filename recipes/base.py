@@ -37,8 +37,6 @@ class RecipeModule(L.LightningModule):
         require(data in (None, "training", "validation"), "model.private_metrics", data, "training or validation")
         if data is None or not is_private(self.trainer) or self.trainer.state.fn != "fit":
             return []
-        if self.validates_privately:
-            self.trainer.limit_val_batches = 0  # exact figures beside the noised ones would give the data away
         return [private_metric(data, self.private_figure, self.classes, self.trainer.max_epochs)]
 
     def test_step(self, batch: Any) -> None:

@@ -124,17 +124,26 @@ class DatasetLedger:
         return self.statement().balance
 
     def charge(
-        self, epsilon: float, delta: float, *, kind: str, description: str, key: str | None = None, progress: int = 0
+        self,
+        epsilon: float,
+        delta: float,
+        *,
+        kind: str,
+        description: str,
+        key: str | None = None,
+        progress: int = 0,
+        next_steps: int = 0,
     ) -> None:
         """Write a release down before it is made, or refuse it. The entry is on disk when this returns.
 
         A training run passes its id as `key`, its steps so far as `progress`, and the cost of the whole run. If it
         continues from the furthest step on record, its entry rises to that cost. From an earlier step it is a fork of
-        an older copy, which repeats steps with new noise, and pays in full.
+        an older copy, which repeats steps with new noise, and pays in full. `next_steps` go on record at once, so
+        that of two copies which resume together, one is a fork.
         """
         entry = _entry(epsilon, delta, kind, description, key, progress)
         with _locked(self.path):
-            _write(self.path, self._after(entry))
+            _write(self.path, self._after(entry, next_steps))
 
     def require(self, epsilon: float, delta: float, key: str | None = None, progress: int = sys.maxsize) -> None:
         """Refuse what `charge` would refuse now, and write nothing. With no `progress`, the run is taken as no fork."""
@@ -151,11 +160,12 @@ class DatasetLedger:
                 statement.entries[own[-1]] = replace(statement.entries[own[-1]], progress=progress)
                 _write(self.path, statement)
 
-    def _after(self, new: Charge) -> Statement:
+    def _after(self, new: Charge, next_steps: int = 0) -> Statement:
         before = self.statement()
         entries = list(before.entries)
         own = _places(before, new.key)
         is_fork = any(entries[place].progress > new.progress for place in own)
+        new = replace(new, progress=new.progress + next_steps)
         if own and not is_fork:
             # Which of several forks goes on is unknown. Raising the cheapest costs at least as much as any other.
             place = min(own, key=lambda place: (entries[place].epsilon, entries[place].delta))

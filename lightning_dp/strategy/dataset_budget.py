@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -24,7 +25,7 @@ class DatasetBudget:
         run = self._record.ledger
         self._on_file(lambda file: file.require(epsilon, delta, run.run_id, run.steps))
 
-    def charge_once(self) -> None:
+    def charge_once(self, next_steps: int = 1) -> None:
         """All that the run has booked or planned. Call it just before a release, so that a refused run is free."""
         if self._is_charged:
             return
@@ -33,9 +34,8 @@ class DatasetBudget:
         def charge(file: DatasetLedger) -> None:
             place = f"{model} in {Path(self._trainer.default_root_dir).resolve()}"
             place += f", with caveats: {', '.join(sorted(run.caveats))}" if run.caveats else ""
-            file.charge(
-                run.planned_epsilon(), run.delta, kind="training", description=place, key=run.run_id, progress=run.steps
-            )
+            terms: dict[str, Any] = {"key": run.run_id, "progress": run.steps, "next_steps": next_steps}
+            file.charge(run.planned_epsilon(), run.delta, kind="training", description=place, **terms)
 
         self._on_file(charge)
         self._is_charged = True

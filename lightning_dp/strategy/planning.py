@@ -54,5 +54,5 @@ def book_and_charge_mean(record: Record, trainer: Trainer, settings: Settings, s
     if callback := PrivacyBudget.of(trainer):  # or the mean would be paid for, and training then refused
         dataset_budget.require(callback.budget.spendable, delta_for(units, callback.budget))
     sigma = book_mean(record.ledger, trainer, settings, share, units, MEAN)
-    dataset_budget.charge_once()
+    dataset_budget.charge_once(next_steps=0)
     return sigma

@@ -78,3 +78,9 @@ def test_a_step_after_a_checkpoint_is_on_record_before_any_crash(ledger):
 def test_a_trial_run_is_not_charged_in_earnest(ledger):
     with pytest.raises(PrivacyError, match="fast_dev_run"):
         quiet_trainer(DPStrategy(), [PrivacyBudget(3.0, ledger=ledger)], fast_dev_run=True).fit(Task(mlp()), loader())
+
+
+def test_of_two_copies_that_resume_together_one_is_a_fork(ledger):
+    for _ in range(2):
+        ledger.charge(3.0, 1e-5, kind="training", description="", key="run", progress=4, next_steps=1)
+    assert ledger.spent.epsilon == 6
