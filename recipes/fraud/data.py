@@ -101,6 +101,10 @@ class PaymentData(L.LightningDataModule):
         if not self.unit and unit is None:
             log.warning("No customer column was found, so ε protects one row. Name one with `--data.unit COLUMN`.")
 
+    def setup(self, stage: str) -> None:
+        assert self.trainer is not None
+        cast("FraudDetector", self.trainer.lightning_module).prepare_for(self, stage)
+
     def train_dataloader(self) -> DataLoader:
         assert self.trainer is not None
         records = self.records["training"]

@@ -17,6 +17,7 @@ from lightning_dp.tables.records import MissingHeaderError
 from ..base import PrivateMetrics, RecipeModule
 from ..errors import RecipeError, require
 from .columns import ROW_IDS
+from .data import PaymentData
 from .files import Table, read_file
 from .metrics import RankingMetrics
 from .records import BUCKETS, NO_CATEGORY, Schema
@@ -95,8 +96,8 @@ class FraudDetector(RecipeModule):
             logits = self(self.scaling.apply(numbers).to(self.numbers.weight), torch.as_tensor(buckets).to(self.device))
         return pd.DataFrame({**_identifiers(table), "probability": logits.cpu().double().sigmoid().numpy()})
 
-    def setup(self, stage: str) -> None:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
+    def prepare_for(self, data: PaymentData, stage: str) -> None:
+        """The data module calls this, since `WeightAveraging` copies the model before the model's own `setup`."""
         self._adopt(data.schema)
         if stage != "fit":
             return

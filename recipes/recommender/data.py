@@ -18,6 +18,7 @@ from . import catalogue as catalogues
 from .examples import Examples
 from .files import find_in
 from .items import ItemSpace
+from .model import Recommender
 from .ratings import Columns, Ratings, find_ratings, read_ratings
 from .scale import Scale
 from .synthetic import synthetic_ratings
@@ -109,6 +110,8 @@ class RatingsData(L.LightningDataModule):
             raise RecipeError("No rating is left to train on. Give more ratings, or hold out smaller fractions.")
 
     def setup(self, stage: str) -> None:
+        if self.trainer and isinstance(model := self.trainer.lightning_module, Recommender):
+            model.adopt(self.items, self.scale, self.columns)
         if stage == "fit":
             items = f"{self.catalogue} is taken as public" if self.catalogue else "Item ids are hashed"
             rank_zero_info(f"A like is {self.scale}. {items}.")

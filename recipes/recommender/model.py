@@ -15,7 +15,6 @@ from torch import Tensor
 
 from ..base import PrivateMetrics, RecipeModule
 from ..errors import RecipeError, require
-from .data import RatingsData
 from .examples import Examples, Questions, Rated
 from .items import ItemSpace
 from .metrics import LikeMetrics
@@ -50,10 +49,6 @@ class Recommender(RecipeModule):
         require(0 <= shrinkage < math.inf, "model.shrinkage", shrinkage, "at least 0")
         self.save_hyperparameters()
         self.metrics = LikeMetrics()
-
-    def setup(self, stage: str) -> None:
-        if isinstance(data := getattr(self.trainer, "datamodule", None), RatingsData):
-            self._adopt(data.items, data.scale, data.columns)
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         rated, weights = Rated(*batch[:-1]), batch[-1]
@@ -117,9 +112,10 @@ class Recommender(RecipeModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         items, scale, columns = checkpoint[CHECKPOINT_KEY]
-        self._adopt(ItemSpace(**items), Scale(**scale), Columns(**columns))
+        self.adopt(ItemSpace(**items), Scale(**scale), Columns(**columns))
 
-    def _adopt(self, items: ItemSpace, scale: Scale, columns: Columns) -> None:
+    def adopt(self, items: ItemSpace, scale: Scale, columns: Columns) -> None:
+        """The data module calls this, since `WeightAveraging` copies the model before the model's own `setup`."""
         if not hasattr(self, "network"):
             self.items, self.scale, self.columns = items, scale, columns
             self.network = LikeNetwork(items, scale.is_clicks)

@@ -12,6 +12,7 @@ data:
 
 model:
   class_path: lightning_dp.recipes.recommender.Recommender
+  init_args:
     private_metrics: null  # training or validation logs noised figures on that data, within ε
 
 trainer:
