@@ -42,10 +42,10 @@ def _audit(args: argparse.Namespace) -> None:
     if args.out is not None:
         _check_folder(args.out)
     arguments.require_extra("audit")
-    result = _run_audit(config, args)
-    if result is None:
+    if (outcome := _run_audit(config, args)) is None:
         return
-    text = json.dumps(result.to_dict(), indent=2, allow_nan=False)
+    result, settings = outcome
+    text = json.dumps(result.to_dict() | {"settings": settings}, indent=2, allow_nan=False)
     print(text if args.json else f"\n{result}", flush=True)
     if args.out is not None:
         _save(text, args.out)
@@ -62,12 +62,13 @@ def _check_folder(out: Path) -> None:
         raise UsageError(f"--out {out} cannot be written to as a folder: {error.strerror}.") from error
 
 
-def _run_audit(config: Path, args: argparse.Namespace) -> "AuditResult | None":
-    """None in every process but the first."""
+def _run_audit(config: Path, args: argparse.Namespace) -> "tuple[AuditResult, dict[str, str]] | None":
+    """The result, and the settings that it is about. None in every process but the first."""
     from lightning_dp.cli.config import RecipeCLI
     from lightning_dp.cli.processes import leave_group
     from lightning_dp.cli.progress import quiet_lightning
     from lightning_dp.tuning.auditing import audit
+    from lightning_dp.tuning.report.settings import settings_of
 
     privacy = replace(arguments.privacy_options(args), ledger=None)
     notes = sys.stdout if "--print_config" in args.unknown else sys.stderr
@@ -75,15 +76,18 @@ def _run_audit(config: Path, args: argparse.Namespace) -> "AuditResult | None":
         cli = RecipeCLI(config, arguments.overrides(args), privacy, lambda: RunFolder(Path(scratch)))
         result = audit(cli.trainer, cli.model, datamodule=cli.datamodule, canaries=args.canaries)
         leave_group(cli.trainer)
-    return result if cli.trainer.is_global_zero else None
+    return (result, settings_of(cli.resolved())) if cli.trainer.is_global_zero else None
 
 
 def _save(text: str, out: Path) -> None:
     from lightning_dp.accounting.journal import replacing
     from lightning_dp.tuning.report import write_report
+    from lightning_dp.tuning.report.sources import read_folder
 
     out.mkdir(parents=True, exist_ok=True)
     with replacing(out / "audit.json") as partial:
         partial.write_text(text + "\n")
     write_report(out)
+    if mismatch := read_folder(out).audit_mismatch:
+        print(f"{mismatch} The report says so.", file=sys.stderr)
     print(f"Wrote audit.json and the report in {out}", file=sys.stderr)

@@ -60,8 +60,12 @@ class RecipeCLI(LightningCLI):
                 data[key] = os.path.abspath(location)
         self.config = parser.parse_object(settings)
         if "--print_config" in self.arguments:
-            print(parser.dump(self.config, skip_none=False), end="")
+            print(self.resolved(), end="")
             parser.exit()
+
+    def resolved(self) -> str:
+        """The config as YAML, with every key."""
+        return self.parser.dump(self.config, skip_none=False)
 
     def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:
         settings = self.config_init["trainer"]
@@ -73,7 +77,7 @@ class RecipeCLI(LightningCLI):
         callbacks = [
             ShareFolder(),
             *settings["callbacks"],
-            SaveConfig(self.folder, self.parser.dump(self.config, skip_none=False)),
+            SaveConfig(self.folder, self.resolved()),
             NameModel(getattr(self.datamodule, "synthetic", False)),
         ]
         if isinstance(settings["strategy"], Private) and not any(isinstance(c, GradientDiagnostics) for c in callbacks):

@@ -21,6 +21,7 @@ from lightning_dp.strategy.base import PrivateStrategy
 SYNTHETIC = "The data is synthetic, so the figures say nothing about real records. Give --data.path to use yours."
 NOT_PRIVATE = "NOT PRIVATE: this model was trained without differential privacy, and carries no guarantee."
 TESTS_NOT_PRIVATE = "The test figures come from protected people and are not private: ε does not cover them."
+_VALIDATION = ("val_", "val/")
 
 
 def run(config: Path, overrides: list[str], privacy: PrivacyOptions, out: Path | None, resume: Path | None) -> None:
@@ -34,6 +35,8 @@ def run(config: Path, overrides: list[str], privacy: PrivacyOptions, out: Path |
         if synthetic and trainer.is_global_zero:
             print(SYNTHETIC, flush=True)
 
+        if resume is not None and resume.resolve() == folder.checkpoint.resolve():
+            trainer.callbacks.insert(0, _DropReport(folder))  # type: ignore[attr-defined]
         trainer.fit(model, datamodule=data, ckpt_path=resume, weights_only=True)
         trainer.save_checkpoint(RunFolder(Path(trainer.default_root_dir)).checkpoint)
         leave_group(trainer)
@@ -45,7 +48,7 @@ def run(config: Path, overrides: list[str], privacy: PrivacyOptions, out: Path |
         if getattr(data, "tests_on_protected_units", False):
             guarantee["test_metrics_private"] = False
             statement += f"\n{TESTS_NOT_PRIVATE}"
-        result = {**guarantee, **figures, "synthetic": synthetic, "statement": statement}
+        result = {**guarantee, **_apart(figures, guarantee), "synthetic": synthetic, "statement": statement}
         folder.result.write_text(_strict_json(result))
 
     print()
@@ -54,6 +57,18 @@ def run(config: Path, overrides: list[str], privacy: PrivacyOptions, out: Path |
         shown = f"{value:.3f}" if math.isfinite(value) else "undefined on this split"
         print(f"{name:<{width}}  {shown}{' (synthetic data)' if synthetic else ''}")
     print(f"\n{statement}\n\nWrote {folder.path}")
+
+
+class _DropReport(L.Callback):
+    """From the first step of a resumed run, its earlier report understates ε."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        is_a_sweeps = (folder.path / "tune.json").exists()
+        self._stale = [] if is_a_sweeps else [folder.path / "report.html"]
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        while self._stale:
+            self._stale.pop().unlink(missing_ok=True)
 
 
 def _check_resumable(path: Path) -> None:
@@ -66,7 +81,7 @@ def _check_resumable(path: Path) -> None:
 
 
 def _evaluate(trainer: L.Trainer, model: L.LightningModule, data: L.LightningDataModule | None) -> dict[str, float]:
-    figures = {name: value.item() for name, value in trainer.callback_metrics.items() if name.startswith("val_")}
+    figures = {name: value.item() for name, value in trainer.callback_metrics.items() if name.startswith(_VALIDATION)}
     noised = {name: value.item() for name, value in trainer.callback_metrics.items() if name.startswith("private_")}
     tester = evaluator(trainer)
     outcomes = []
@@ -75,6 +90,11 @@ def _evaluate(trainer: L.Trainer, model: L.LightningModule, data: L.LightningDat
     if is_overridden("test_step", model):
         outcomes += tester.test(model, datamodule=data, verbose=False)
     return noised | figures | {name: value for outcome in outcomes for name, value in outcome.items()}
+
+
+def _apart(figures: dict[str, float], guarantee: dict[str, Any]) -> dict[str, float]:
+    """A module may log a `delta` or an `epsilon` of its own, which must not pass for the guarantee's."""
+    return {f"test_{name}" if name in guarantee else name: value for name, value in figures.items()}
 
 
 def _guarantee(trainer: L.Trainer) -> tuple[dict[str, Any], str]:

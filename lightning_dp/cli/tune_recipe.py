@@ -48,7 +48,7 @@ def tune_recipe(config: Path, overrides: list[str], args: argparse.Namespace) ->
             return {"config": digest([parts.written, parts.config.get(_SIZE_KEY)]), "data": data}
 
         try:
-            tuning = sweep(experiment, goal, args.out, identify, parts.written)
+            tuning = sweep(experiment, goal, args.out, identify, parts.written, synthetic=synthetic)
         except KeyboardInterrupt:
             print("\nInterrupted. The same command resumes the search.", file=sys.stderr)
             raise
@@ -66,7 +66,7 @@ class _Parts(RecipeCLI):
 
     def before_instantiate_classes(self) -> None:
         #: As the user gave it, so that the winning config trains on the validation split too.
-        self.written: dict[str, Any] = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        self.written: dict[str, Any] = yaml.safe_load(self.resolved())
         if self.config.get(_FRACTION_KEY) == 0:
             self.config[_FRACTION_KEY] = VALIDATION_FRACTION
         # A search on synthetic data only shows the workflow, so it should not take long.

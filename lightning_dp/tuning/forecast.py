@@ -2,18 +2,13 @@
 
 import itertools
 import math
-import textwrap
-from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from lightning_dp.accounting import Budget, Ledger, Schedule, gaussian
-from lightning_dp.accounting.budget import rounded_up
-from lightning_dp.accounting.plan import counted
-from lightning_dp.accounting.run import Run
+from lightning_dp.accounting import Budget, Ledger
 from lightning_dp.errors import PrivacyError, require_integer
+from lightning_dp.tuning.comparisons import RuleOfThumb, plain_sum, rule_of_thumb
+from lightning_dp.tuning.forecast_text import describe
 from lightning_dp.tuning.membership import MembershipBound
 
 #: Each row is a composition of its own, so a run of more epochs than this is listed at round intervals.
@@ -31,14 +26,6 @@ class Row(NamedTuple):
     pld: float
     rdp: float
     summed: float
-
-
-class RuleOfThumb(NamedTuple):
-    """The σ of q·√(T·ln(1/δ))/ε, that over the planned σ, and the ε that it would really cost."""
-
-    noise_multiplier: float
-    ratio: float
-    epsilon: float
 
 
 class Forecast:
@@ -89,9 +76,7 @@ class Forecast:
         """None where there is no noise, or no cost, to compare with."""
         if not 0 < self.epsilon < math.inf:
             return None
-        sigma = self.sample_rate * math.sqrt(self.steps * math.log(1 / self.delta)) / self.epsilon
-        run = Run("pld", self.delta, schedule=Schedule(sigma), sample_rate=self.sample_rate, horizon=self.steps)
-        return RuleOfThumb(sigma, sigma / self.noise_multiplier, run.spent(self.steps).epsilon)
+        return rule_of_thumb(self.sample_rate, self.steps, self.epsilon, self.delta, self.noise_multiplier)
 
     def to_dict(self, every: int | None = None) -> dict[str, Any]:
         names = ("solved_for", "noise_multiplier", "epsilon", "delta", "steps", "epochs", "batch_size", "dataset_size")
@@ -108,21 +93,7 @@ class Forecast:
         }
 
     def describe(self, every: int | None = None) -> str:
-        terms = (f"  {label:<17} {text}" for label, text in self._terms())
-        rule = self.rule_of_thumb()
-        notes = [
-            "All three columns bound the same ε. PLD is the tightest. A plain sum adds up each step's own ε and δ.",
-            *([_describe_rule(rule, self.epsilon)] if rule else []),
-            f"Membership inference: {self.membership.describe(self._plan.unit)}",
-        ]
-        if replace(self._plan, accountant="pld").run.spent(self.steps).accountant != "pld":
-            notes[0] += (
-                " Here δ or σ is too small for PLD to follow so many steps, so RDP stands in for it, as in a run."
-            )
-        if self.delta >= 1 / self.dataset_size:
-            notes.append(f"Caveat: δ is at least 1/N = {1 / self.dataset_size:.3g}. Choose a δ well below that.")
-        blocks = [self._answer(), "\n".join(terms), _table(self.by_epoch(every))]
-        return "\n\n".join([*blocks, *(textwrap.fill(note, 110) for note in notes)])
+        return describe(self, self._plan, every)
 
     def __str__(self) -> str:
         return self.describe()
@@ -131,41 +102,13 @@ class Forecast:
         names = ("epsilon", "delta", "noise_multiplier", "epochs", "batch_size", "steps")
         return f"Forecast({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
-    def _answer(self) -> str:
-        length = f"{_epochs_text(self.epochs)} ({counted(self.steps, 'step')})"
-        if self.halts_early:
-            return f"The budget runs out: training halts after {length}."
-        sigmas = [phase["noise_multiplier"] for phase in self.phases()] or [self.noise_multiplier]
-        return {
-            "noise_multiplier": f"Use a noise multiplier of σ = {', then '.join(map(rounded_up, sigmas))}.",
-            "epsilon": f"This run costs ε = {rounded_up(self.epsilon)}.",
-            "epochs": f"The budget buys {length}.",
-            "batch_size": f"The budget allows a batch size of {self.batch_size:,}.",
-            None: f"The budget buys all {length}.",
-        }[self.solved_for]
-
-    def _terms(self) -> Iterator[tuple[str, str]]:
-        spent = f"ε = {rounded_up(self.epsilon)}, δ = {self.delta:.3g} per {self._plan.unit}"
-        yield "Spends", f"{spent}, by {self.answered_by.upper()}"
-        if self.budget is not None:
-            yield "Budget", str(self.budget)
-        noise = f"σ = {rounded_up(self.noise_multiplier)}"
-        if self.final_noise_multiplier != self.noise_multiplier:
-            noise += f" at first, {rounded_up(self.final_noise_multiplier)} at the end"
-        yield "Noise multiplier", noise + (f", correlated over {self.bands} bands" if self.bands > 1 else "")
-        yield "Length", f"{_epochs_text(self.epochs)} of {counted(self.steps_per_epoch, 'step')}: {self.steps:,} in all"
-        yield "Batch size", f"{self.batch_size:,} of {self.dataset_size:,}, so q = {self.sample_rate:.4g}"
-        for number, phase in enumerate(self.phases(), 1):
-            sigma, epsilon = rounded_up(phase["noise_multiplier"]), rounded_up(phase["epsilon"])
-            yield f"Phase {number}", f"{_epochs_text(phase['epochs'])} from σ = {sigma}, ending at ε = {epsilon}"
-
     def _phase_spans(self) -> list[tuple[int, int]]:
         ends = [end for end in self._plan.schedule.boundaries if end < self.steps]
         return list(itertools.pairwise([0, *ends, self.steps])) if self.budget and self.budget.phases else []
 
     def _row(self, steps: int) -> Row:
         sigma = self._plan.schedule.sigma(steps - 1)
-        summed = _summed(replace(self._plan, accountant="rdp").run.releases(steps), self.delta)
+        summed = plain_sum(replace(self._plan, accountant="rdp").run.releases(steps), self.delta)
         return Row(
             self._epochs_in(steps), steps, sigma, self._epsilon(steps, "pld"), self._epsilon(steps, "rdp"), summed
         )
@@ -176,41 +119,3 @@ class Forecast:
     def _epochs_in(self, steps: int) -> float:
         whole, rest = divmod(steps, self.steps_per_epoch)
         return steps / self.steps_per_epoch if rest else whole
-
-
-def _summed(releases: Sequence[gaussian.Releases], delta: float) -> float:
-    """Basic composition: each release gets an equal share of δ, and their exact ε at that share add up."""
-    share = delta / sum(release.times for release in releases)
-
-    def alone(sigma: float, rate: float) -> float:
-        if sigma < 1e-50:
-            return math.inf
-        unsampled = gaussian.smallest_epsilon(lambda epsilon: gaussian.delta(epsilon, sigma), share / rate)
-        return unsampled + math.log(rate + (1 - rate) * math.exp(-unsampled))  # log(1 + q·(e^ε − 1)), without overflow
-
-    with np.errstate(all="ignore"):
-        return math.fsum(times * alone(sigma, rate) for sigma, rate, times in releases)
-
-
-def _describe_rule(rule: RuleOfThumb, epsilon: float) -> str:
-    verdict = "too little noise" if rule.epsilon > epsilon else "more noise than is needed"
-    return (
-        f"The rule of thumb σ ≈ q·√(T·ln(1/δ))/ε gives {rule.noise_multiplier:.4g}, or {rule.ratio:.2g} times the σ "
-        f"above. That is {verdict}: held constant, it would cost ε = {rounded_up(rule.epsilon)}."
-    )
-
-
-def _epochs_text(epochs: float) -> str:
-    return f"{_epoch_number(epochs)} epoch{'' if epochs == 1 else 's'}"
-
-
-def _epoch_number(epochs: float) -> str:
-    """Rounded down, so that a budget never seems to buy an epoch that it does not finish."""
-    return f"{math.floor(round(100 * epochs, 6)) / 100:,.2f}".removesuffix(".00")
-
-
-def _table(rows: list[Row]) -> str:
-    cells: list[tuple[str, ...]] = [("Epoch", "Steps", "σ", "ε by PLD", "ε by RDP", "Plain sum")]
-    cells += [(_epoch_number(row.epoch), f"{row.steps:,}", *map(rounded_up, row[2:])) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("".join(cell.rjust(width + 2) for cell, width in zip(line, widths, strict=True)) for line in cells)

@@ -24,6 +24,16 @@ def test_it_adds_to_a_runs_folder_and_charges_nothing(cli):
     assert ledger.entries == []
 
 
+def test_an_audit_of_another_config_is_told_from_the_runs_own(cli):
+    DatasetLedger.create("ledger.json", epsilon=5.0, delta=1e-4)
+    assert cli("run", *QUICK[1:], "--ledger", "ledger.json", "--out", "run").status == 0
+    audit = ("audit", "run/config.yaml", "--canaries", 500, "--out", "run")
+    assert "other training" not in cli(*audit).err + Path("run/report.html").read_text(encoding="utf-8")
+    outcome = cli(*audit, "--trainer.strategy.max_grad_norm", 2)
+    for text in (outcome.err, Path("run/report.html").read_text(encoding="utf-8")):
+        assert "DPStrategy max_grad_norm is 2.0, not 1.0" in text
+
+
 def test_a_refuted_claim_is_printed_and_fails_the_command(cli, monkeypatch):
     monkeypatch.setattr(Noise, "add", lambda *_: 1.0)
     outcome = cli(*QUICK, "--epsilon", 4)

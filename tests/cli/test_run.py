@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from lightning_dp import PrivacyReport
+from lightning_dp.recipes.fraud import FraudDetector
 from lightning_dp.recipes.retinopathy import FundusData
 from tests.recipes.folders import deepdrid_folder, image_files, kaggle_folder, medmnist_file
 
@@ -182,3 +183,18 @@ def test_a_users_own_model_runs_from_a_config(run):
     Path("mine.yaml").write_text("model: lightning.pytorch.demos.boring_classes.BoringModel\ntrainer: {max_steps: 3}\n")
     result = run("mine.yaml", "--epsilon", 1)
     assert (result["steps"], result["private"], result["synthetic"]) == (3, True, False)
+
+
+def test_a_resume_leaves_no_report_that_understates_epsilon(run, cli):
+    run("fraud", "--noise-multiplier", 2, "--trainer.max_epochs", 1, "--data.synthetic_size", 500)
+    Path("out/report.html").write_text("ε after one epoch")
+    assert cli("run", "out/config.yaml", "--ckpt_path", "out/last.ckpt", "--data.batch_size", 0, "--out", "out").status
+    assert Path("out/report.html").exists()
+    run("out/config.yaml", "--ckpt_path", "out/last.ckpt", "--trainer.max_epochs", 2)
+    assert not Path("out/report.html").exists()
+
+
+def test_a_logged_figure_cannot_pass_for_the_guarantee(run, monkeypatch):
+    monkeypatch.setattr(FraudDetector, "on_test_epoch_end", lambda self: self.log("epsilon", 0.25))
+    result = run("fraud", "--trainer.max_epochs", 1, "--data.synthetic_size", 500)
+    assert (round(result["epsilon"]), result["test_epsilon"]) == (3, 0.25)

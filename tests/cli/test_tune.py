@@ -70,3 +70,12 @@ def test_a_file_that_tuning_did_not_write_is_not_replaced(cli):
     Path("out/best.yaml").write_text("mine")
     assert "already holds best.yaml" in cli(*TUNE).err
     assert Path("out/best.yaml").read_text() == "mine"
+
+
+def test_a_recipe_that_validates_privately_is_still_scored(cli):
+    synthetic = ("--data.synthetic_size", 2000, "--model.private_metrics", "validation")
+    outcome = cli("tune", "fraud", *TUNE[4:], *synthetic)
+    assert outcome.status == 0, outcome.err
+    result = json.loads(Path("out/tune.json").read_text())
+    assert None not in result["curve"][0]["values"]
+    assert result["synthetic"] is True

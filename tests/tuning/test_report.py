@@ -153,6 +153,53 @@ def test_a_failed_audit_overrules_the_run():
     assert (page.tone, "The promise" in page.text) == ("bad", False)
 
 
+RAN = RESULT | {"steps": 40, "planned_steps": 50, "sample_rate": 0.1, "noise_multiplier": 1.5}
+AUDITED = AUDIT | {"steps": 40, "sample_rate": 0.1, "noise_multiplier": 1.5, "settings": {"Trainer max_epochs": "4"}}
+
+
+@pytest.mark.parametrize(
+    ("change", "difference"),
+    [
+        ({"epsilon": 2.49, "noise_multiplier": 1.6, "sample_rate": 0.1001}, None),  # a smaller δ, under a budget
+        ({"epsilon": 2.7}, None),  # a smaller δ, at a fixed σ
+        ({"steps": 50}, None),  # the run stopped early
+        ({"epsilon": 4.0, "noise_multiplier": 1.1}, "ε is 4, not 2.5"),
+        ({"epsilon": None, "noise_multiplier": 0.0}, "ε is ∞, not 2.5"),
+        ({"steps": 20}, "steps is 20, not 40"),
+        ({"sample_rate": 0.2}, "q is 0.2, not 0.1"),
+        ({"settings": {"Trainer max_epochs": "4", "AutomaticClipping": "on"}}, "AutomaticClipping is on, not unset"),
+    ],
+)
+def test_an_audit_of_other_training_is_not_shown_as_the_runs(change, difference):
+    config = "trainer: {max_epochs: 4}"
+    page = Page(folder_of("run", result_json=RAN, config_yaml=config, audit_json=AUDITED | change))
+    assert ("Audit Passed" in page.text) == (difference is None)
+    assert difference is None or f"other training than this run. In the audit, {difference}." in page.text
+
+
+def test_noised_figures_are_shown_with_their_error():
+    noised = {"private_val_auroc": 0.8125, "private_val_auroc_error": 0.0312, "private_means": 2, "metric_releases": 5}
+    page = Page(folder_of("run", result_json=RESULT | noised))
+    assert "Final figures test_auroc 0.9 private_val_auroc 0.8125 ± 0.031 Those with ±" in page.text
+    assert "Partly covered by ε" in page.text
+
+
+def test_a_run_that_went_on_without_privacy_is_not_called_private():
+    _, folder = train(DPStrategy(1.0), [])
+    (checkpoint,) = folder.glob("checkpoints/*.ckpt")
+    trainer = quiet_trainer("auto", max_epochs=5)
+    trainer.fit(Validated(), loader(), loader(), ckpt_path=checkpoint)
+    trainer.save_checkpoint(checkpoint)
+    page = Page(folder)
+    assert (page.tone, page.headline[:11]) == ("bad", "Not private")
+
+
+def test_a_sweep_says_if_its_data_is_synthetic_or_a_run_shares_its_folder():
+    page = Page(folder_of("sweep", tune_json=TUNE | {"synthetic": True}, metrics_csv="step\n0\n"))
+    assert "The data is synthetic" in page.text
+    assert "A run has also written to this folder" in page.text
+
+
 def test_names_stay_text_and_nothing_is_fetched():
     log = f"epoch,step,privacy/epsilon,privacy/snr/{MARKUP},privacy/noise_std/{MARKUP}\n0,1,2.5,0.5,0.1\n"
     folder = folder_of("sweep", tune_json=TUNE | {"metric": MARKUP, "statement": MARKUP})

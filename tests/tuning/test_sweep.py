@@ -11,9 +11,9 @@ import torch
 import yaml
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from lightning_dp import DatasetLedger, DPStrategy, PrivacyBudget, PrivacyError, is_private, tune
+from lightning_dp import AdaptiveClipping, DatasetLedger, DPStrategy, PrivacyBudget, PrivacyError, is_private, tune
 from lightning_dp.tuning.sweep import search, workflow
 from lightning_dp.tuning.sweep.cosines import cosine_grid, mean_cosines
 from lightning_dp.tuning.sweep.experiment import Candidate, Experiment
@@ -154,6 +154,38 @@ def test_what_a_data_module_keeps_from_the_baseline_reaches_no_trial():
     assert quick_tune(Validated, [Caching()]).spent_epsilon > 0
 
 
+@pytest.mark.usefixtures("short_search")
+def test_a_random_split_in_setup_never_puts_training_rows_into_validation():
+    class Splitting(L.LightningDataModule):
+        def setup(self, stage):
+            self.parts = random_split(loaders()[0].dataset, [48, 16])
+            assert vars(self).setdefault("held_out", self.parts[1].indices) == self.parts[1].indices
+
+        def train_dataloader(self):
+            return DataLoader(self.parts[0], 48)
+
+        def val_dataloader(self):
+            return DataLoader(self.parts[1], 16)
+
+    assert quick_tune(Validated, [Splitting()]).spent_epsilon > 0
+
+
+@pytest.mark.usefixtures("short_search")
+def test_the_winning_config_names_the_callbacks_that_it_cannot_hold():
+    quick_tune(callbacks=[AdaptiveClipping()])
+    assert "tuned with: AdaptiveClipping." in Path("out", "best.yaml").read_text(encoding="utf-8")
+
+
+@pytest.mark.usefixtures("short_search")
+def test_a_logged_figure_cannot_pass_for_a_trials_guarantee():
+    class Clashing(Validated):
+        def on_validation_epoch_end(self):
+            self.log("epsilon", 0.25)
+
+    quick_tune(Clashing())
+    assert stored("trials/001/result.json")["epsilon"] == pytest.approx(2, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -164,6 +196,7 @@ def test_what_a_data_module_keeps_from_the_baseline_reaches_no_trial():
         ({"strategy": "ddp"}, "one device"),
         ({"ledger": "ledger.json"}, "has only"),
         ({"model": "model"}, "LightningModule"),
+        ({"trainer": "a Trainer"}, "not a Trainer"),
         ({"model": functools.partial(Validated, net=nn.Linear(2, 2))}, "same weights"),
         ({"model": Validated(net=nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))}, "BatchNorm"),
         ({"model": Validated(lr=math.inf)}, "diverge"),

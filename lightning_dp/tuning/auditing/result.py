@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from lightning_dp.accounting.budget import rounded_up
+from lightning_dp.tuning.rounding import rounded_down
 
 FORMAT_VERSION = 1
 
@@ -25,6 +26,7 @@ class AuditResult:
     ceiling: float  # the lower bound, had every guess been correct
     steps: int
     sample_rate: float
+    noise_multiplier: float | None  # the first σ
 
     @property
     def passed(self) -> bool:
@@ -38,7 +40,7 @@ class AuditResult:
         return {"version": FORMAT_VERSION, **asdict(self), **verdict}
 
     def __str__(self) -> str:
-        bound = f"ε ≥ {_rounded_down(self.epsilon_lower_bound)} with {self.confidence:.0%} confidence"
+        bound = f"ε ≥ {rounded_down(self.epsilon_lower_bound)} with {self.confidence:.0%} confidence"
         claim = f"the claimed ε = {rounded_up(self.epsilon)} at δ = {self.delta:.3g}"
         if self.epsilon == math.inf:
             headline = f"NOT PRIVATE: the run claims no finite ε, and the audit shows {bound}."
@@ -51,12 +53,8 @@ class AuditResult:
         details = (
             f"Each of {self.canaries:,} canaries was in the data by a fair coin, for {self.steps:,} steps at "
             f"q = {self.sample_rate:.4g}. Of the {self.guesses:,} that the noised gradients pointed to, "
-            f"{self.correct:,} were in; chance gives half, and all would show ε ≥ {_rounded_down(self.ceiling)}. "
+            f"{self.correct:,} were in; chance gives half, and all would show ε ≥ {rounded_down(self.ceiling)}. "
             "The bound takes the run for Poisson sampling with Gaussian noise of unknown size. With no assumption, "
-            f"ε ≥ {_rounded_down(self.assumption_free_lower_bound)}. An audit can refute a claim, but not prove it."
+            f"ε ≥ {rounded_down(self.assumption_free_lower_bound)}. An audit can refute a claim, but not prove it."
         )
         return f"{headline}\n{textwrap.fill(details, 110, initial_indent='  ', subsequent_indent='  ')}"
-
-
-def _rounded_down(bound: float) -> str:
-    return f"{math.floor(100 * bound) / 100:.2f}"

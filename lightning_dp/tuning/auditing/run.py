@@ -115,4 +115,5 @@ class _Game(Callback):
             ceiling=lower_bound(replace(guesses, correct=guesses.made), mechanism, claim.delta),
             steps=self._attack.steps,
             sample_rate=claim.sample_rate,
+            noise_multiplier=claim.noise_multiplier,
         )

@@ -1,6 +1,6 @@
 """One self-contained report.html for a run, a sweep or an audit.
 
-`sources` and `history` read the folder, `verdict` decides what may be claimed, and `charts` and `page` show it.
+`sources` gathers the folder's records, `verdict` decides what may be claimed, and `charts` and `page` show it.
 """
 
 from lightning_dp.tuning.report.page import write_report

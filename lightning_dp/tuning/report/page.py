@@ -18,6 +18,7 @@ from lightning_dp.tuning.report import charts
 from lightning_dp.tuning.report.history import EPSILON, History
 from lightning_dp.tuning.report.sources import RunRecord, Sources, read_folder
 from lightning_dp.tuning.report.verdict import statement_terms, verdict
+from lightning_dp.tuning.rounding import rounded_down
 
 _MOST_LAYER_BARS = 64
 _PREFERRED_METRICS = ("auroc", "acc")
@@ -69,10 +70,12 @@ def _render(name: str, sources: Sources) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"rounded_up": rounded_up, "figure": _figure, "terms": statement_terms}
+    templates.filters |= {"rounded_up": rounded_up, "rounded_down": rounded_down}
+    templates.filters |= {"figure": _figure, "terms": statement_terms}
     return templates.get_template("page.html").render(
         name=name,
         verdict=verdict(sources),
+        audit_mismatch=sources.audit_mismatch,
         guarantee=guarantee,
         is_private=is_private,
         membership=MembershipBound(guarantee.epsilon, guarantee.delta) if guarantee and holds else None,

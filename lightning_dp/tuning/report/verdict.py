@@ -5,7 +5,9 @@ import re
 from typing import Literal, NamedTuple
 
 from lightning_dp.accounting.budget import rounded_up
-from lightning_dp.tuning.report.sources import Guarantee, Sources
+from lightning_dp.tuning.report.guarantee import Guarantee
+from lightning_dp.tuning.report.sources import Sources
+from lightning_dp.tuning.rounding import rounded_down
 
 _LABEL = r"  ([A-Z][a-z ]{1,18}):"
 
@@ -20,7 +22,9 @@ def verdict(sources: Sources) -> Verdict:
     run, sweep, audit = sources
     guarantee = run and run.guarantee
     notes = list(filter(None, [guarantee.provenance])) if guarantee else []
-    if run and run.synthetic:
+    if sources.audit_mismatch:
+        notes.append(sources.audit_mismatch)
+    if (run and run.synthetic) or (sweep and sweep.synthetic):
         notes.append("The data is synthetic, so the figures say nothing about real records.")
     if run and run.tests_on_protected_units:
         notes.append("The test figures on this page come from protected people, and ε does not cover them.")
@@ -33,6 +37,8 @@ def verdict(sources: Sources) -> Verdict:
             "The baseline's figures and the choice of settings have no guarantee at all. Unless the search ran on "
             "public or proxy data, treat this page as you treat the data."
         )
+        if sweep.shares_folder:
+            notes.append("A run has also written to this folder. This page does not describe it, or count its ε.")
         if sweep.misses_tolerance:
             notes.append("The chosen settings lose more against the baseline than the tolerance allows.")
         choice = f"chose settings for ε = {rounded_up(sweep.chosen.epsilon)}" if sweep.chosen else "chose no settings"
@@ -40,7 +46,9 @@ def verdict(sources: Sources) -> Verdict:
     if guarantee:
         return _of_run(guarantee, notes)
     if audit:
-        found = f"The audit shows that ε is at least {audit.lower_bound:.3g}. An audit cannot prove a guarantee."
+        found = (
+            f"The audit shows that ε is at least {rounded_down(audit.lower_bound)}. An audit cannot prove a guarantee."
+        )
         if not audit.has_claim:
             return Verdict("bad", "Not private: the audited training claims no guarantee", [found, *notes])
         if not audit.could_refute:

@@ -124,10 +124,13 @@ class Experiment:
 
     def score(self, trainer: L.Trainer, repeat: int) -> dict[str, float] | None:
         """Train a fresh model, and return what validation logs, or None if its weights are not finite."""
+        val_batches = trainer.limit_val_batches
         with self._fitted(trainer, repeat) as (model, data):
             if not all(parameter.isfinite().all() for parameter in model.parameters()):
                 return None
-            outcomes = trainer.validate(model, data.get("val_dataloaders"), None, False, data.get("datamodule"))
+            trainer.limit_val_batches = val_batches  # a module that validates privately turns exact validation off
+            with _seeded(repeat):  # as the fit was: `setup` runs again, and must split the data as it did then
+                outcomes = trainer.validate(model, data.get("val_dataloaders"), None, False, data.get("datamodule"))
         return {name: value for outcome in outcomes for name, value in outcome.items()}
 
     def observe(self, trainer: L.Trainer) -> None:
@@ -140,7 +143,8 @@ class Experiment:
         with _seeded(repeat):
             model, data = self._model(), self._data()
             try:
-                trainer.fit(model, **data)
+                with _seeded(repeat):
+                    trainer.fit(model, **data)
                 yield model, data
             except SystemExit as stop:
                 if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning answers Ctrl+C by ending the process

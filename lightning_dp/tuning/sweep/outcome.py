@@ -28,6 +28,7 @@ class Tuning:
     curve: dict[float, Scores]
     goal: Goal
     folder: Path
+    synthetic: bool
     _experiment: Experiment = field(repr=False)
     _log: TrialLog = field(repr=False)
 
@@ -54,8 +55,9 @@ class Tuning:
             "They used `unsafe_seed`, so that sum does not hold against anyone who knows it."
             if self._experiment.settings.unsafe_seed is not None
             else "",
-            "Not covered by any ε: the baseline's figures, the validation figures, the cosine grid, and the selection "
-            "that was made from them. Tuning is therefore best run on public or proxy data. No weights were saved.",
+            "Not covered by any ε: the baseline's figures, the validation figures, the cosine grid, the selection "
+            "that was made from them, and the digest of the data in trials.json. Tuning is therefore best run on "
+            "public or proxy data. No weights were saved.",
         ]
         return " ".join(filter(None, sentences))
 
@@ -109,6 +111,7 @@ class Tuning:
                 for trial in self._log.private
             ],
             "spent": {"epsilon": self.spent_epsilon, "delta": self.spent_delta, "trials": len(self._log.private)},
+            "synthetic": self.synthetic,
             "statement": self.statement,
         }
 

@@ -56,6 +56,11 @@ def tune(
         trainer: The Trainer's arguments for a private run, with `max_epochs` or `max_steps`. The search starts from
             their `DPStrategy` and `PrivacyBudget`, if they have them. Loggers and checkpoints are left out of trials.
     """
+    if isinstance(model, L.Trainer) or "trainer" in trainer:
+        raise PrivacyError(
+            "`tune` builds a Trainer for each trial, so it takes a Trainer's arguments and not a Trainer. "
+            'Write `tune(model, train_loader, val_loader, out="tuning", max_epochs=10)`.'
+        )
     goal = Goal(epsilon, tolerance, seeds, metric, mode)
     if isinstance(train_dataloaders, L.LightningDataModule):
         train_dataloaders, datamodule = None, train_dataloaders

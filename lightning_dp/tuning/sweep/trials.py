@@ -10,7 +10,7 @@ from typing import Any
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_dp.accounting import PrivacyReport
-from lightning_dp.accounting.budget import delta_for
+from lightning_dp.accounting.budget import delta_for, rounded_up
 from lightning_dp.accounting.journal import replacing
 from lightning_dp.errors import PrivacyError
 from lightning_dp.tuning.sweep.experiment import Candidate, Experiment
@@ -42,7 +42,8 @@ class TrialLog:
             if self.private:
                 raise PrivacyError(
                     f"{folder} holds a search that differs from this one in its {' and '.join(changed)}. Repeat that "
-                    f"search to resume it, or choose another folder. Its trials have spent ε = {self.spent[0]:g}."
+                    "search to resume it, or choose another folder. "
+                    f"Its trials have spent ε = {rounded_up(self.spent[0])}."
                 )
             self.trials = []
 
@@ -115,7 +116,7 @@ class Trials:
                 log.save()
             raise
         report = spent()
-        write_json(folder / "result.json", {**report.to_dict(), **figures, "statement": str(report)})
+        write_json(folder / "result.json", {**figures, **report.to_dict(), "statement": str(report)})
         # A run that stopped because of its results is guaranteed only the planned ε.
         trial.epsilon, trial.delta, trial.figures = max(report.epsilon, report.planned_epsilon), report.delta, figures
 

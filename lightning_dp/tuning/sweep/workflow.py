@@ -36,7 +36,13 @@ Identify = Callable[[L.Trainer], dict[str, str]]
 
 
 def sweep(
-    experiment: Experiment, goal: Goal, folder: Path, identify: Identify, config: dict[str, Any], progress: bool = True
+    experiment: Experiment,
+    goal: Goal,
+    folder: Path,
+    identify: Identify,
+    config: dict[str, Any],
+    progress: bool = True,
+    synthetic: bool = False,
 ) -> Tuning:
     """Run or resume a search. `config` is the LightningCLI config that the winning settings are written into."""
     epsilon = goal.epsilon or experiment.budget.epsilon
@@ -74,7 +80,7 @@ def sweep(
                 f"Private training diverges even with the best settings found ({found.settings}). The trials spent "
                 f"ε = {rounded_up(log.spent[0])}. Start from a lower learning rate, in another folder."
             )
-        tuning = Tuning(found.settings, found.epsilon, baseline, found.curve, goal, folder, experiment, log)
+        tuning = Tuning(found.settings, found.epsilon, baseline, found.curve, goal, folder, synthetic, experiment, log)
         _write_files(
             tuning, experiment, config, trials.folder(trials.get("", found.settings, found.epsilon, goal.seeds))
         )
@@ -83,8 +89,11 @@ def sweep(
 
 def _write_files(tuning: Tuning, experiment: Experiment, config: dict[str, Any], best_run: Path) -> None:
     best = config | {"trainer": tuning.trainer_section(config["trainer"])}
-    heading = f"# Tuned at ε = {tuning.epsilon:g}: {tuning.settings}.\n# That choice is not covered by ε.\n\n"
-    (tuning.folder / BEST_CONFIG).write_text(heading + yaml.safe_dump(best, sort_keys=False), encoding="utf-8")
+    heading = f"# Tuned at ε = {tuning.epsilon:g}: {tuning.settings}.\n# That choice is not covered by ε.\n"
+    if experiment.callbacks and "callbacks" not in config["trainer"]:  # they were given as objects
+        names = ", ".join(type(callback).__name__ for callback in experiment.callbacks)
+        heading += f"# Add the other callbacks that it was tuned with: {names}.\n"
+    (tuning.folder / BEST_CONFIG).write_text(heading + "\n" + yaml.safe_dump(best, sort_keys=False), encoding="utf-8")
     sigma = json.loads((best_run / "result.json").read_bytes())["noise_multiplier"]
     grid = cosines.cosine_grid(experiment, tuning.settings, sigma)
     place = best_run.relative_to(tuning.folder).as_posix()
