@@ -26,9 +26,13 @@ def test_it_adds_to_a_runs_folder_and_charges_nothing(cli):
 
 def test_an_audit_of_another_config_is_told_from_the_runs_own(cli):
     DatasetLedger.create("ledger.json", epsilon=5.0, delta=1e-4)
-    assert cli("run", *QUICK[1:], "--ledger", "ledger.json", "--out", "run").status == 0
+    # With private metrics, the model's `configure_callbacks` reads its Trainer.
+    options = (*QUICK[1:], "--data.synthetic_size", 1000, "--model.private_metrics", "training")
+    assert cli("run", *options, "--ledger", "ledger.json", "--out", "run").status == 0
     audit = ("audit", "run/config.yaml", "--canaries", 500, "--out", "run")
-    assert "other training" not in cli(*audit).err + Path("run/report.html").read_text(encoding="utf-8")
+    outcome = cli(*audit)
+    assert outcome.status == 0, outcome.err
+    assert "other training" not in outcome.err + Path("run/report.html").read_text(encoding="utf-8")
     outcome = cli(*audit, "--trainer.strategy.max_grad_norm", 2)
     for text in (outcome.err, Path("run/report.html").read_text(encoding="utf-8")):
         assert "DPStrategy max_grad_norm is 2.0, not 1.0" in text

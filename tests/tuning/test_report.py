@@ -148,6 +148,12 @@ def test_an_audit_alone(change, tone, outcome):
     assert (page.tone, f"Audit {outcome}" in page.text) == (tone, True)
 
 
+def test_an_audits_bounds_are_rounded_to_their_safe_sides():
+    page = Page(folder_of("audit", audit_json=AUDIT | {"epsilon_lower_bound": 1.2999, "epsilon": 2.5001}))
+    assert (page.texts.count("1.29"), page.texts.count("2.501")) == (2, 2)  # in the chart and in the table
+    assert "at least 1.29" in page.text
+
+
 def test_a_failed_audit_overrules_the_run():
     page = Page(folder_of("run", result_json=RESULT, audit_json=AUDIT | {"passed": False}))
     assert (page.tone, "The promise" in page.text) == ("bad", False)

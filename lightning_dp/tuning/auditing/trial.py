@@ -7,12 +7,14 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BaseFinetuning, ProgressBar
 from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.trainer.states import TrainerFn, TrainerState
 from torch import Tensor
 
 from lightning_dp.accounting import Request
 from lightning_dp.callbacks import PrivacyBudget
 from lightning_dp.callbacks.base import PrivacyCallback, RepeatedRelease
 from lightning_dp.errors import PrivacyError
+from lightning_dp.gradients.torch_internals import replaced
 from lightning_dp.strategy import DistributedDPStrategy, DPStrategy, lightning_internals
 from lightning_dp.strategy.base import PrivateStrategy
 from lightning_dp.tuning.auditing.planting import Planting
@@ -42,8 +44,7 @@ class _Unreleased(RepeatedRelease):
 
 def copies(trainer: Trainer, model: LightningModule) -> tuple[LightningModule, list[Callback]]:
     """The model, and those callbacks of the Trainer and the model that bear on training."""
-    own = model.configure_callbacks()
-    own = [own] if isinstance(own, Callback) else list(own or ())
+    own = _own_callbacks(trainer, model)
     # As in Lightning, the model's callbacks replace the Trainer's of the same type.
     given = [c for c in lightning_internals.callbacks(trainer) if type(c) not in map(type, own)]
     kept: list[Callback] = [callback for callback in (*given, *own) if isinstance(callback, _KEPT_CALLBACKS)]
@@ -64,6 +65,15 @@ def copies(trainer: Trainer, model: LightningModule) -> tuple[LightningModule, l
         if isinstance(callback, PrivacyBudget):
             callback.ledger = None
     return model, kept
+
+
+def _own_callbacks(trainer: Trainer, model: LightningModule) -> list[Callback]:
+    """As at the start of a fit, where the model may read its Trainer, or change it."""
+    fitting = copy.copy(trainer)
+    fitting.state = TrainerState(fn=TrainerFn.FITTING)
+    with replaced(model, "_trainer", fitting):
+        own = model.configure_callbacks()
+    return [own] if isinstance(own, Callback) else list(own or ())
 
 
 def planting_strategy(trainer: Trainer) -> Planting:

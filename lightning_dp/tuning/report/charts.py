@@ -12,9 +12,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from lightning_dp.accounting.budget import rounded_up
 from lightning_dp.tuning.report.audit_record import Audit
 from lightning_dp.tuning.report.history import EPSILON, History
 from lightning_dp.tuning.report.sweep_record import CosineGrid, Sweep
+from lightning_dp.tuning.rounding import rounded_down
 
 INK, MUTED, RULE, BLUE, TEAL, ORANGE, RED = "#1c2733", "#566474", "#e3e8ee", "#1f5fa8", "#0f766e", "#b45309", "#b42318"
 _WIDTH, _HEIGHT = 4.7, 3.0
@@ -135,8 +137,10 @@ def cosine_grid(grid: CosineGrid) -> Figure:
 
 
 def audit_range(audit: Audit) -> Figure:
-    bounds = {"Found: ε is at least": audit.lower_bound, "Claimed: ε is at most": audit.claimed}
-    return bars({k: v for k, v in bounds.items() if math.isfinite(v)}, "ε", BLUE if audit.passed else RED)
+    bounds = {"Found: ε is at least": float(rounded_down(audit.lower_bound))}
+    if audit.has_claim:
+        bounds["Claimed: ε is at most"] = float(rounded_up(audit.claimed))
+    return bars(bounds, "ε", BLUE if audit.passed else RED)
 
 
 def _panel(x_label: str, y_label: str, height: float = _HEIGHT) -> tuple[Figure, Axes]:
