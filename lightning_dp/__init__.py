@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from lightning_dp.gradients import fix_model, register_rule
     from lightning_dp.mechanism.adam import DPAdam
     from lightning_dp.strategy import DistributedDPStrategy, DPStrategy, PrivacyUnits, is_private, private_mean
-    from lightning_dp.strategy.whitening import private_whitening
+    from lightning_dp.strategy.whitening import Whitening, private_whitening
     from lightning_dp.summaries.metrics.callback import PrivateMetric
     from lightning_dp.summaries.planning import plan_summary
     from lightning_dp.summaries.reports import summary_report
@@ -53,6 +53,7 @@ _HOMES = {
     "PrivacyUnits": "strategy",
     "PrivateMetric": "summaries.metrics.callback",
     "Tuning": "tuning.sweep",
+    "Whitening": "strategy.whitening",
     "audit": "tuning.auditing",
     "fix_model": "gradients",
     "is_private": "strategy",
@@ -88,6 +89,7 @@ __all__ = [
     "PrivacyUnits",
     "PrivateMetric",
     "Tuning",
+    "Whitening",
     "audit",
     "fix_model",
     "is_private",
