@@ -9,9 +9,10 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_a_wheel_would_hold_every_package():
-    found = [path.parent.relative_to(ROOT) for top in ("lightning_dp", "recipes") for path in (ROOT / top).rglob("__init__.py")]
-    names = {".".join(path.parts).replace("recipes", "lightning_dp.recipes") for path in found}
-    assert set(tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["setuptools"]["packages"]) == names
+    found = [path for top in ("lightning_dp", "recipes") for path in (ROOT / top).rglob("__init__.py")]
+    names = {".".join(path.parent.relative_to(ROOT).parts).replace("recipes", "lightning_dp.recipes") for path in found}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    assert set(project["tool"]["setuptools"]["packages"]) == names
 
 
 @pytest.mark.parametrize("name", lightning_dp.__all__)

@@ -49,7 +49,8 @@ class PrivacyOptions:
 
 def _set_epsilon(budget: Section, epsilon: float) -> None:
     if budget.get("phases"):
-        budget |= lightning_dp.PrivacyBudget(**budget | {"ledger": None}).budget.arguments_at(epsilon)
+        terms = {name: value for name, value in budget.items() if name != "ledger"}
+        budget |= lightning_dp.PrivacyBudget(**terms).budget.arguments_at(epsilon)
     budget["epsilon"] = epsilon
 
 

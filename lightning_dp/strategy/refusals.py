@@ -81,7 +81,7 @@ def refuse_pairings(trainer: Trainer, settings: Settings) -> None:
         "with `InitialClipNorm` or `AutomaticClipping`.",
     )
     _refuse_if(
-        settings.bands != 1 and trainer.reload_dataloaders_every_n_epochs,
+        settings.bands != 1 and vars(trainer)["reload_dataloaders_every_n_epochs"],
         "Correlated noise needs each example to keep its place in the dataset, which a reloaded loader may change. "
         "Use `bands=1`, or leave `reload_dataloaders_every_n_epochs` at 0.",
     )

@@ -111,12 +111,14 @@ class FundusData(L.LightningDataModule):
                 self.datasets[name] = PrivacyUnits(rows, patients, name="patient")
             elif name == "training":
                 self.unit_features = features
-        if self.batch_size is None:
-            largest = MAX_IMAGE_BATCH[self.unit] if model.finetune else MAX_FEATURE_BATCH
-            # On a few hundred patients, sampling would add more noise than it saves.
-            steps = self.steps_per_epoch or (1 if is_private(self.trainer) and not model.finetune else 4)
-            batch = min(len(self.unit_features) / steps, largest)
-            self.batch_size = math.ceil(batch / self.trainer.world_size)
+
+    def _default_batch_size(self) -> int:
+        assert self.trainer is not None
+        finetune = cast("RetinopathyClassifier", self.trainer.lightning_module).finetune
+        largest = MAX_IMAGE_BATCH[self.unit] if finetune else MAX_FEATURE_BATCH
+        # On a few hundred patients, sampling would add more noise than it saves.
+        steps = self.steps_per_epoch or (1 if is_private(self.trainer) and not finetune else 4)
+        return math.ceil(min(len(self.unit_features) / steps, largest) / self.trainer.world_size)
 
     def train_dataloader(self) -> DataLoader:
         return self._loader("training")
@@ -141,7 +143,7 @@ class FundusData(L.LightningDataModule):
         from_files = not self.synthetic and isinstance(self.photographs[split][0].image, Path)
         return DataLoader(
             self.datasets[split],
-            batch_size=self.batch_size if training else EVALUATION_BATCH,
+            batch_size=(self.batch_size or self._default_batch_size()) if training else EVALUATION_BATCH,
             shuffle=training,
             num_workers=self.num_workers if from_files and self.trainer.lightning_module.finetune else 0,
         )
