@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from statistics import mean
+from statistics import mean, stdev
 
 from matplotlib.figure import Figure
 
@@ -56,12 +56,12 @@ def _scores(study: Study, epsilon: float | None, metric: str | None = None) -> l
 
 
 def _spread(scores: Sequence[float], metric: str) -> str:
-    """The mean, and half the range."""
+    """The mean, and the standard deviation if there are several runs."""
     if not scores:
         return "–"
-    middle, half = mean(scores), (max(scores) - min(scores)) / 2
-    shown, spread = (f"{middle:.2%}", f"{100 * half:.2f}") if metric == "accuracy" else (f"{middle:.3f}", f"{half:.3f}")
-    return f"{shown} ± {spread}" if len(scores) > 1 else shown
+    scale, digits, sign = (100, 2, "%") if metric == "accuracy" else (1, 3, "")
+    spread = f" ± {scale * stdev(scores):.{digits}f}" if len(scores) > 1 else ""
+    return f"{scale * mean(scores):.{digits}f}{sign}{spread}"
 
 
 def _chosen(study: Study) -> str:
