@@ -92,7 +92,7 @@ class Replay(ABC, Generic[Graph]):
         if self.obstacle or any(t.device.type != self.device_type for t in (total.flat, *examples.tensors)):
             return False
         outline, size = outline_of(examples), padded_size(examples.size)
-        is_first, is_steady = self._context is None, self._is_steady(total)
+        is_steady = self._is_steady(total)
         if (outline, size) not in self._graphs and len(self._graphs) >= _MOST_GRAPHS:
             return False
         if outline not in self._stages:
@@ -103,19 +103,20 @@ class Replay(ABC, Generic[Graph]):
             return False
         stage.load(examples)
         if graph := self._graphs.get((outline, size)):
+            self._changes = 0
             return self._run(graph, stage, size, total)
         if not self._add_on_trial(stage, size, total):
             return False
-        if is_first:  # its trial has only now shown what the step reads
-            self._context = (self._inputs.key(), self._held_fixed(total))
-        elif is_steady and self._inputs.key() == self._context[0] and (graph := self._record(stage, size, total)):
-            self._graphs[outline, size] = graph
+        # The trial may have changed something, or shown more that the step reads.
+        if self._is_steady(total) and is_steady:
+            self._changes = 0
+            if graph := self._record(stage, size, total):
+                self._graphs[outline, size] = graph
         return True
 
     def _is_steady(self, total: ClippedSum) -> bool:
         context = (self._inputs.key(), self._held_fixed(total))
         if context == self._context:
-            self._changes = 0
             return True
         self._context, self._changes = context, self._changes + 1
         self._forget_graphs()

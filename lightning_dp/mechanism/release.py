@@ -14,6 +14,8 @@ from lightning_dp.mechanism.noise import Noise
 from lightning_dp.mechanism.randomness import SecretRandom
 
 _CLIP_NORM_RANGE = (1e-12, 1e12)
+# A mean takes this many numbers at a time, which stays in cache.
+_BLOCK = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ def release_sum(own_sum: Tensor, std: float, random: SecretRandom, processes: Pr
 def release_mean(values: Tensor, bound: float, sigma: float, random: SecretRandom) -> Tensor:
     """The mean of rows, each cut to length `bound`, with noise. The caller has booked σ; the row count is public."""
     total = torch.zeros(values[0].numel(), dtype=torch.float64)
-    for block in values.detach().reshape(len(values), -1).split(4096):
+    for block in values.detach().reshape(len(values), -1).split(max(1, _BLOCK // len(total))):
         rows = block.cpu().double()
         norms = rows.norm(dim=1, keepdim=True)
         total += (rows * (bound / norms).clamp(max=1)).where(norms.isfinite(), 0).sum(0)

@@ -227,7 +227,7 @@ class PrivateStrategy(Private, Strategy):
                 super().save_checkpoint(checkpoint, partial, storage_options)
         else:
             super().save_checkpoint(checkpoint, filepath, storage_options)
-        if fit is not None:
+        if fit is not None and not recovery.awaits_last_checkpoint(self._trainer):
             fit.journal.write("saved")
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:

@@ -35,6 +35,14 @@ def checkpoint_folders(trainer: Trainer) -> list[Path]:
     return folders
 
 
+def awaits_last_checkpoint(trainer: Trainer) -> bool:
+    """A restart looks for last.ckpt, which is written after the others. Until then, it can only start again."""
+    return any(
+        getattr(callback, "save_last", None) and not getattr(callback, "last_model_path", None)
+        for callback in trainer.checkpoint_callbacks
+    )
+
+
 def catch_up(ledger: Ledger, folders: Iterable[Path]) -> None:
     """Add what this run's journals hold beyond the ledger."""
     saved_steps = ledger.steps

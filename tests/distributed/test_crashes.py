@@ -72,6 +72,16 @@ def test_twenty_kills_at_random_moments():
     assert 2.94 < report.epsilon <= 3
 
 
+def run_until_last_is_due():
+    ModelCheckpoint._save_last_checkpoint = lambda *_: os._exit(9)
+    run()
+
+
+def test_a_kill_between_the_first_checkpoint_and_last_ckpt_loses_no_step():
+    start(run_until_last_is_due).join()
+    assert run().steps == released()
+
+
 @pytest.mark.parametrize("dies_at", [2, 8], ids=["before the first checkpoint", "after it"])
 def test_lost_steps_come_out_of_the_budget(dies_at):
     start(run, 2, 3, dies_at).join()

@@ -61,7 +61,9 @@ def test_15_against_16_conversions_needs_scaling_to_show():
         return [str(report.compare(key, key + 1)) for key in range(0, 2000, 2)]
 
     assert sum("not distinguishable" in text for text in comparisons()) > 905
-    assert sum("not distinguishable" in text for text in comparisons(scale=65_536)) < 5
+    # At scale 0.1, two noises differ by over x scales with chance e^-x·(2 + x)/4. The gap is 10, the limit 4.11.
+    missed = sum("not distinguishable" in text for text in comparisons(scale=65_536))
+    assert stats.binomtest(missed, 1000, np.exp(-5.89) * 7.89 / 4).pvalue > RARE
 
 
 @pytest.mark.parametrize("scale", [0.3, 2.0, 49.0, 80.0])
