@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from lightning_dp.cli.arguments import Commands, require_extra
+from lightning_dp.cli.arguments import Commands
 
 
 def add_command(commands: Commands) -> None:
@@ -13,7 +13,6 @@ def add_command(commands: Commands) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    require_extra("report")
     from lightning_dp.tuning.report import write_report
 
     print(f"Wrote {write_report(args.folder)}")
