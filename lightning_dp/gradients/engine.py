@@ -39,6 +39,7 @@ class Engine:
     """An example's gradient is that of `step` on a batch that holds it alone."""
 
     def __init__(self, model: nn.Module, step: Step, one_by_one: bool = False) -> None:
+        _keep_freed_memory()
         self.guard = StateGuard(model)
         self._model, self._step = model, step
         self._habits = Habits()
@@ -244,6 +245,14 @@ def plain_gradient(output: Any, parameters: Sequence[Tensor]) -> dict[Tensor, Te
         return {}
     gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
     return {p: gradient for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None}
+
+
+def _keep_freed_memory() -> None:
+    """A pass frees all its tensors at once. glibc would return them to the system, and page them in again each step.
+
+    It keeps twice the largest block that it has seen freed, up to a limit just above this. The block is never touched.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 def _mask(rows: Sequence[int], size: int, device: torch.device) -> Tensor | None:

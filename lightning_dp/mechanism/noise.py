@@ -2,10 +2,11 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from scipy.linalg import toeplitz
 from torch import Tensor
 
-from lightning_dp.gradients.arithmetic import ieee_float32
+from lightning_dp.gradients.arithmetic import ieee_float32, product
 from lightning_dp.mechanism.randomness import SecretRandom
 
 # A cycle's noise is worked out this many numbers at a time: what stays in a CPU's cache, or keeps a GPU busy.
@@ -58,12 +59,12 @@ class BandedNoise(Noise):
 
     def _next_cycle(self, cycle: Tensor) -> None:
         """All its steps at once, so that the history is read once in a cycle and not once in a step."""
-        matrices = torch.from_numpy(np.stack([self._from_fresh, self._from_last])).to(cycle.dtype)
-        from_fresh, from_last = matrices.to(cycle.device, non_blocking=True)
+        bands, step = len(cycle), torch.from_numpy(np.hstack([self._from_fresh, self._from_last]))
+        step = step.to(cycle.dtype).to(cycle.device, non_blocking=True)
         with ieee_float32(), torch.autocast(cycle.device.type, enabled=False):
-            for block in cycle.split((_CPU_BLOCK if cycle.is_cpu else _DEVICE_BLOCK) // len(cycle), dim=1):
-                fresh = block.new_zeros(block.shape)
-                self.random.add_normal(fresh.view(-1), fresh.new_ones(()))
-                block.copy_((from_fresh @ fresh).addmm_(from_last, block))
+            for block in cycle.split((_CPU_BLOCK if cycle.is_cpu else _DEVICE_BLOCK) // bands, dim=1):
+                fresh_and_last = F.pad(block, (0, 0, bands, 0))
+                self.random.add_normal(fresh_and_last[:bands].view(-1), block.new_ones(()))
+                block.copy_(product(step, fresh_and_last))
         carried = self._from_last @ self._covariance @ self._from_last.T
         self._covariance = self._from_fresh @ self._from_fresh.T + carried
