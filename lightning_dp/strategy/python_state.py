@@ -1,6 +1,7 @@
 """Describes Python values, and all that can be reached from them, so that `==` tells whether any has changed."""
 
 import contextlib
+import gc
 import io
 import logging
 import random
@@ -53,12 +54,15 @@ class CodeReads:
         def note(frame: FrameType, *_: Any) -> None:
             called[frame.f_code] = frame.f_globals
 
-        before = sys.gettrace()
+        before, collects = sys.gettrace(), gc.isenabled()
+        gc.disable()  # a collection runs callbacks and finalizers, which are not the step's code
         sys.settrace(note)
         try:
             yield
         finally:
             sys.settrace(before)
+            if collects:
+                gc.enable()
         for code in called.keys() - self._scopes.keys():
             self._add(code, called[code])
 

@@ -1,6 +1,7 @@
 """With `compile=True` on the CPU, a replayed step is the step itself, and one that cannot be replayed runs as ever."""
 
 import functools
+import gc
 import random
 
 import numpy as np
@@ -318,3 +319,20 @@ def test_a_generator_of_the_modules_own_is_not_frozen(make):
     task.generator = make(0)
     with pytest.warns(UserWarning, match="keeps changing"):
         assert len(fit(task, TensorDataset(torch.ones(1, 1)), 14).unique()) == 14
+
+
+COLLECTIONS = 0
+
+
+def count_collection(*_):
+    global COLLECTIONS
+    COLLECTIONS += 1
+
+
+def test_a_garbage_collectors_callback_is_not_taken_for_the_step(replays):
+    gc.callbacks.append(count_collection)
+    try:
+        fit(Task(nn.GRU(4, 4), lambda net, batch: net(batch[0])[0].sum()), TensorDataset(torch.ones(4, 30, 4)), 4)
+    finally:
+        gc.callbacks.remove(count_collection)
+    assert replays
