@@ -76,6 +76,11 @@ class Budget:
     def spendable(self) -> float:
         return self.epsilon * (1 - self.reserve)
 
+    @property
+    def phased_epochs(self) -> int:
+        """How long its phases last together, or 0 if it has none."""
+        return sum(phase.epochs for phase in self.phases)
+
     def arguments_at(self, epsilon: float) -> dict[str, Any]:
         """Those of the same budget at another ε, in plain types. Phases keep their shares."""
         phases = [

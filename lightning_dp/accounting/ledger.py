@@ -61,7 +61,7 @@ class Ledger:
         if noise_multiplier is not None:
             noise_multiplier = require_number("noise_multiplier", noise_multiplier, at_least=0)
         stored, budget = self.plan if self.steps else None, budget or self._budget
-        phased = sum(phase.epochs for phase in budget.phases) * steps_per_epoch if budget else 0
+        phased = budget.phased_epochs * steps_per_epoch if budget else 0
         _refuse_pairings(noise_multiplier, decay, bool(phased), bands)
         draft = Plan(
             units=require_integer("units", units, at_least=1),

@@ -117,7 +117,7 @@ def _phases_of(plan: Plan) -> list[Phase]:
 
 
 def _phased_steps(plan: Plan) -> int:
-    return sum(phase.epochs for phase in _phases_of(plan)) * plan.schedule.steps_per_epoch
+    return plan.budget.phased_epochs * plan.schedule.steps_per_epoch if plan.budget else 0
 
 
 def _limit(plan: Plan) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from lightning_dp.errors import PrivacyError, require_choice, require_number, suggests_arguments
+from lightning_dp.gradients.arithmetic import precise_dtype
 
 
 class DPAdam(Optimizer):
@@ -101,16 +102,12 @@ class DPAdam(Optimizer):
 
     def _advanced_state(self, parameter: Tensor) -> tuple[int, Tensor, Tensor, Tensor]:
         """Under Adam's names, so that its checkpoints resume. In at least fp32: the correction is a difference."""
-        state, dtype = self.state[parameter], _precise(parameter)
+        state, dtype = self.state[parameter], precise_dtype(parameter.dtype)
         state["step"] = int(state.get("step", 0)) + 1
         for name, shape in (("exp_avg", parameter.shape), ("exp_avg_sq", parameter.shape), ("noise_variance", ())):
             state[name] = state[name].to(dtype) if name in state else parameter.new_zeros(shape, dtype=dtype)
         return state["step"], state["exp_avg"], state["exp_avg_sq"], state["noise_variance"]
 
 
-def _precise(values: Tensor) -> torch.dtype:
-    return torch.promote_types(values.dtype, torch.float32)
-
-
 def _norm(gradient: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(gradient, dtype=_precise(gradient))
+    return torch.linalg.vector_norm(gradient, dtype=precise_dtype(gradient.dtype))

@@ -90,7 +90,7 @@ class Experiment:
         self.budget: Budget = budget.budget
         self.ledger = budget.ledger if ledger is None else DatasetLedger(ledger)
         if self.budget.phases and not self.options.get("max_epochs"):
-            self.options["max_epochs"] = sum(phase.epochs for phase in self.budget.phases)
+            self.options["max_epochs"] = self.budget.phased_epochs
         if max(self.options.get("max_epochs") or -1, self.options.get("max_steps") or -1) < 1:
             raise PrivacyError("The noise depends on the length of a run. Set `max_epochs` or `max_steps`.")
         self.start = Candidate(float(self.settings.max_grad_norm), rate.factor, rate.schedule)
