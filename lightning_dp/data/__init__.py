@@ -1,0 +1,1 @@
+"""Who is trained on: ids, privacy units and the Poisson loader."""
