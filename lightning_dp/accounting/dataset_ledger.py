@@ -22,13 +22,14 @@ from typing import Any, NamedTuple, Self
 from filelock import FileLock, Timeout
 
 from lightning_dp.accounting.journal import replacing
+from lightning_dp.accounting.units import PERSON, is_same_unit
 from lightning_dp.errors import PrivacyError, require_integer, require_number
 
 #: Room for ten training runs at the largest δ that a run takes by default.
 DEFAULT_DELTA = 1e-4
 
 _FORMAT = "lightning-dp dataset ledger"
-_VERSION = 1
+_VERSION = 2
 _LARGEST_BYTES = 2**26
 _LOCK_SECONDS = 120
 
@@ -52,6 +53,8 @@ class Charge:
     time: str
     key: str | None
     progress: int
+    #: What its ε protects. None if that was not given, as in every entry of format 1.
+    unit: str | None = None
 
 
 @dataclass
@@ -60,6 +63,12 @@ class Statement:
 
     total: Amount
     entries: list[Charge]
+
+    @property
+    def unit(self) -> str | None:
+        """What the entries protect, by the most specific name that one gives."""
+        named = [entry.unit for entry in self.entries if entry.unit is not None]
+        return min(named, key=lambda unit: unit.strip().casefold() == PERSON, default=None)
 
     @property
     def spent(self) -> Amount:
@@ -112,6 +121,10 @@ class DatasetLedger:
         return self.statement().entries
 
     @property
+    def unit(self) -> str | None:
+        return self.statement().unit
+
+    @property
     def total(self) -> Amount:
         return self.statement().total
 
@@ -130,24 +143,36 @@ class DatasetLedger:
         *,
         kind: str,
         description: str,
+        unit: str | None = None,
         key: str | None = None,
         progress: int = 0,
         next_steps: int = 0,
     ) -> None:
         """Write a release down before it is made, or refuse it. The entry is on disk when this returns.
 
+        `unit` is what its ε protects: "row", a name such as "patient", or "person" for any unit but a row. One that
+        differs from the earlier entries' is refused.
+
         A training run passes its id as `key`, its steps so far as `progress`, and the cost of the whole run. If it
         continues from the furthest step on record, its entry rises to that cost. From an earlier step it is a fork of
         an older copy, which repeats steps with new noise, and pays in full. `next_steps` go on record at once, so
         that of two copies which resume together, one is a fork.
         """
-        entry = _entry(epsilon, delta, kind, description, key, progress)
+        entry = _entry(epsilon, delta, kind, description, key, progress, unit)
         with _locked(self.path):
             _write(self.path, self._after(entry, next_steps))
 
-    def require(self, epsilon: float, delta: float, key: str | None = None, progress: int = sys.maxsize) -> None:
+    def require(
+        self,
+        epsilon: float,
+        delta: float,
+        key: str | None = None,
+        progress: int = sys.maxsize,
+        *,
+        unit: str | None = None,
+    ) -> None:
         """Refuse what `charge` would refuse now, and write nothing. With no `progress`, the run is taken as no fork."""
-        self._after(_entry(epsilon, delta, "", "", key, progress))
+        self._after(_entry(epsilon, delta, "", "", key, progress, unit))
 
     def note_progress(self, key: str, progress: int) -> None:
         """Record that a charged run has taken `progress` steps, so that a resume from before them counts as a fork."""
@@ -162,6 +187,12 @@ class DatasetLedger:
 
     def _after(self, new: Charge, next_steps: int = 0) -> Statement:
         before = self.statement()
+        if not is_same_unit(before.unit, new.unit):
+            raise PrivacyError(
+                f"The ledger {self.path} counts ε for each {before.unit}, and this release for each {new.unit}. Those "
+                f"do not add up. Protect each {before.unit} here too, or keep a ledger for each unit. If the two "
+                f'names mean the same, write `PrivacyUnits(..., name="{before.unit}")`.'
+            )
         entries = list(before.entries)
         own = _places(before, new.key)
         is_fork = any(entries[place].progress > new.progress for place in own)
@@ -171,7 +202,11 @@ class DatasetLedger:
             place = min(own, key=lambda place: (entries[place].epsilon, entries[place].delta))
             old = entries[place]
             entries[place] = replace(
-                new, epsilon=max(old.epsilon, new.epsilon), delta=max(old.delta, new.delta), time=old.time
+                new,
+                epsilon=max(old.epsilon, new.epsilon),
+                delta=max(old.delta, new.delta),
+                time=old.time,
+                unit=new.unit or old.unit,
             )
         else:
             entries.append(new)
@@ -186,14 +221,18 @@ class DatasetLedger:
         return after
 
 
-def _entry(epsilon: float, delta: float, kind: str, description: str, key: str | None, progress: int) -> Charge:
+def _entry(
+    epsilon: float, delta: float, kind: str, description: str, key: str | None, progress: int, unit: str | None
+) -> Charge:
+    if unit is not None and not (isinstance(unit, str) and unit.strip()):
+        raise PrivacyError(f"`unit` must be a name such as 'row' or 'patient', but is {unit!r}.")
     if epsilon == math.inf:
         raise PrivacyError(
             "A release with no noise has ε = ∞, which no ledger can pay for. Add noise, or set a budget."
         )
     now = datetime.now(UTC).isoformat(timespec="seconds")
     progress = require_integer("progress", progress, at_least=0)
-    return Charge(*_amount(epsilon, delta), str(kind), str(description), now, key, progress)
+    return Charge(*_amount(epsilon, delta), str(kind), str(description), now, key, progress, unit)
 
 
 def _amount(epsilon: float, delta: float) -> Amount:

@@ -161,6 +161,11 @@ class Ledger:
     def delta(self) -> float:
         return self._run.delta
 
+    @property
+    def unit(self) -> str | None:
+        """What ε protects. It is unknown until training is planned."""
+        return self.plan.unit if self.plan else None
+
     def planned_epsilon(self) -> float:
         """The same, once the plan is carried out."""
         return self._planned().epsilon

@@ -38,11 +38,12 @@ def _ledger(args: argparse.Namespace) -> None:
 
 def _as_json(statement: "Statement") -> str:
     sums = {name: getattr(statement, name)._asdict() for name in ("total", "spent", "balance")}
-    return json.dumps(sums | {"entries": [vars(entry) for entry in statement.entries]}, indent=2, allow_nan=False)
+    entries = [vars(entry) for entry in statement.entries]
+    return json.dumps(sums | {"unit": statement.unit, "entries": entries}, indent=2, allow_nan=False)
 
 
 def _as_table(statement: "Statement") -> str:
-    rows = [["", "", "ε", "δ", ""]]
+    rows = [["", "", "ε", "δ", f"for each {statement.unit}" if statement.unit else ""]]
     for entry in statement.entries:
         rows.append([entry.time, entry.kind, f"{entry.epsilon:g}", f"{entry.delta:g}", entry.description])
     for name in ("spent", "total", "balance"):

@@ -23,7 +23,7 @@ class DatasetBudget:
 
     def require(self, epsilon: float, delta: float) -> None:
         run = self._record.ledger
-        self._on_file(lambda file: file.require(epsilon, delta, run.run_id, run.steps))
+        self._on_file(lambda file: file.require(epsilon, delta, run.run_id, run.steps, unit=run.unit))
 
     def charge_once(self, next_steps: int = 1) -> None:
         """All that the run has booked or planned. Call it just before a release, so that a refused run is free."""
@@ -35,7 +35,7 @@ class DatasetBudget:
             place = f"{model} in {Path(self._trainer.default_root_dir).resolve()}"
             place += f", with caveats: {', '.join(sorted(run.caveats))}" if run.caveats else ""
             terms: dict[str, Any] = {"key": run.run_id, "progress": run.steps, "next_steps": next_steps}
-            file.charge(run.planned_epsilon(), run.delta, kind="training", description=place, **terms)
+            file.charge(run.planned_epsilon(), run.delta, kind="training", description=place, unit=run.unit, **terms)
 
         self._on_file(charge)
         self._is_charged = True

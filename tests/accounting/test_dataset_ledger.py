@@ -120,7 +120,7 @@ def test_a_newer_file_is_refused_and_one_that_an_editor_saved_again_is_read(ledg
     stored = json.loads(ledger.path.read_text())
     ledger.path.write_text(json.dumps(stored, indent=4, sort_keys=True), encoding="utf-8-sig", newline="\r\n")
     assert ledger.total == (10, 1e-4)
-    ledger.path.write_text(json.dumps(stored | {"version": 2}))
+    ledger.path.write_text(json.dumps(stored | {"version": stored["version"] + 1}))
     with pytest.raises(PrivacyError, match="newer"):
         DatasetLedger("data.ledger")
 
@@ -184,3 +184,18 @@ def test_eight_racing_processes_with_kills_never_overspend_or_damage_it():
     assert ledger.balance.epsilon == 0
     assert released <= set(written)
     assert len(released) >= 200 - len(killed)
+
+
+@pytest.mark.parametrize(
+    ("accepted", "refused"),
+    [(["row", None, "Row"], "person"), (["person", "patient", "person"], "user"), ([None, "patient"], "row")],
+)
+def test_epsilons_for_different_units_are_not_added(accepted, refused):
+    ledger = DatasetLedger.create("units.ledger", 8.0)
+    for unit in accepted:
+        ledger.charge(1, 0, kind="summary", description="", unit=unit)
+    with pytest.raises(PrivacyError, match="do not add up"):
+        ledger.require(1, 0, unit=refused)
+    with pytest.raises(PrivacyError, match="do not add up"):
+        ledger.charge(1, 0, kind="summary", description="", unit=refused)
+    assert ledger.spent.epsilon == len(accepted)

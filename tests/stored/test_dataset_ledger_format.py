@@ -19,3 +19,10 @@ def test_a_ledger_with_a_run_and_a_report_is_read_and_continued(sample):
 
     ledger.charge(4.0, 1e-5, kind="training", description="resumed", key=run.key, progress=240)
     assert (ledger.balance, ledger.entries[1]) == ((3.9, 9e-5), report)
+
+
+def test_a_ledger_from_before_units_takes_the_next_one():
+    ledger = DatasetLedger(shutil.copy(SAMPLES[0], "data.ledger"))
+    assert ledger.unit is None
+    ledger.charge(0.1, 0, kind="summary", description="", unit="patient")
+    assert [entry.unit for entry in ledger.entries] == [None, None, "patient"]
