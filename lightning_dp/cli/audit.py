@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from lightning_dp.cli import arguments, catalogue
 from lightning_dp.cli.errors import UsageError
 from lightning_dp.cli.folder import RunFolder
+from lightning_dp.cli.output import require_room
 
 if TYPE_CHECKING:
     from lightning_dp.tuning.auditing import AuditResult
@@ -40,7 +41,7 @@ def _audit(args: argparse.Namespace) -> None:
     if args.ckpt_path is not None:
         raise UsageError("An audit plants its canaries before step 1, so it cannot resume. Leave out --ckpt_path.")
     if args.out is not None:
-        _check_folder(args.out)
+        require_room("--out", args.out)
     arguments.require_extra("audit")
     if (outcome := _run_audit(config, args)) is None:
         return
@@ -51,15 +52,6 @@ def _audit(args: argparse.Namespace) -> None:
         _save(text, args.out)
     if not result.passed:
         raise UsageError("The audit refuted the claimed ε.")
-
-
-def _check_folder(out: Path) -> None:
-    """Before the work, and without leaving a folder behind if the audit is refused."""
-    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise UsageError(f"--out {out} cannot be written to as a folder: {error.strerror}.") from error
 
 
 def _run_audit(config: Path, args: argparse.Namespace) -> "tuple[AuditResult, dict[str, str]] | None":

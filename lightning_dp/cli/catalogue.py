@@ -4,6 +4,7 @@ from pathlib import Path
 
 from lightning_dp import recipes
 from lightning_dp.cli.errors import UsageError
+from lightning_dp.cli.output import create
 
 
 def configs() -> dict[str, Path]:
@@ -32,8 +33,7 @@ def copy_recipe(name: str, destination: Path) -> Path:
     source = find_recipe(name)
     target = destination / source.name if destination.is_dir() else destination
     try:
-        with target.open("xb") as file:
-            file.write(source.read_bytes())
+        create(target, source.read_bytes())
     except FileExistsError:
         raise UsageError(f"{target} already exists. Name another file: lightning-dp copy {name} FILE.yaml") from None
     return target

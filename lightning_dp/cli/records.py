@@ -8,6 +8,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.loggers.logger import rank_zero_experiment
 
+from lightning_dp.accounting.journal import replacing
 from lightning_dp.cli.folder import RunFolder
 
 
@@ -28,7 +29,8 @@ class SaveConfig(L.Callback):
     def _save_once(self, trainer: L.Trainer) -> None:
         if self.saved or not trainer.is_global_zero:
             return
-        self.folder.config.write_text(self.text, encoding="utf-8")
+        with replacing(self.folder.config) as partial:
+            partial.write_text(self.text, encoding="utf-8")
         self.folder.result.unlink(missing_ok=True)  # on a resume, it would now understate ε
         self.saved = True
 

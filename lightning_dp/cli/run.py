@@ -3,15 +3,21 @@
 import contextlib
 import json
 import math
+import sys
 from pathlib import Path
 from typing import Any
 
 import lightning as L
-import torch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from lightning_dp.accounting.journal import replacing
+from lightning_dp.cli.checkpoints import (
+    SaveStart,
+    check_resumable,
+    refuse_replacing_private_model,
+    require_room_for_checkpoints,
+)
 from lightning_dp.cli.config import RecipeCLI
-from lightning_dp.cli.errors import UsageError
 from lightning_dp.cli.folder import RunFolder, claim_folder
 from lightning_dp.cli.privacy_options import PrivacyOptions
 from lightning_dp.cli.processes import evaluator, leave_group, refuse_spawning
@@ -26,30 +32,36 @@ _VALIDATION = ("val_", "val/")
 
 def run(config: Path, overrides: list[str], privacy: PrivacyOptions, out: Path | None, resume: Path | None) -> None:
     if resume is not None:
-        _check_resumable(resume)
+        check_resumable(resume)
     with quiet_lightning(), contextlib.ExitStack() as stack:
-        cli = RecipeCLI(config, overrides, privacy, lambda: stack.enter_context(claim_folder(out, config.stem, resume)))
+        cli = RecipeCLI(config, overrides, privacy, lambda: stack.enter_context(claim_folder(out, config.stem)))
         trainer, model, data, folder = cli.trainer, cli.model, cli.datamodule, cli.folder
         refuse_spawning(trainer)
+        if out is not None:
+            resume = RunFolder(out).resume_point(cli.resolved(), resume)
         synthetic = getattr(data, "synthetic", False)
-        if synthetic and trainer.is_global_zero:
-            print(SYNTHETIC, flush=True)
+        if trainer.is_global_zero:
+            refuse_replacing_private_model(trainer)
+            require_room_for_checkpoints(trainer, model)
+            if synthetic:
+                print(SYNTHETIC, flush=True)
 
-        if resume is not None and resume.resolve() == folder.checkpoint.resolve():
-            trainer.callbacks.insert(0, _DropReport(folder))  # type: ignore[attr-defined]
-        trainer.fit(model, datamodule=data, ckpt_path=resume, weights_only=True)
-        trainer.save_checkpoint(RunFolder(Path(trainer.default_root_dir)).checkpoint)
-        leave_group(trainer)
+        _train(cli, resume)
         if not trainer.is_global_zero:
             return
 
-        figures = _evaluate(trainer, model, data)
         guarantee, statement = _guarantee(trainer)
         if getattr(data, "tests_on_protected_units", False):
             guarantee["test_metrics_private"] = False
             statement += f"\n{TESTS_NOT_PRIVATE}"
-        result = {**guarantee, **_apart(figures, guarantee), "synthetic": synthetic, "statement": statement}
-        folder.result.write_text(_strict_json(result))
+        try:
+            figures = _evaluate(trainer, model, data)
+            result = {**guarantee, **_apart(figures, guarantee), "synthetic": synthetic, "statement": statement}
+            with replacing(folder.result) as partial:
+                partial.write_text(_strict_json(result))
+        except Exception:
+            print(f"{statement}\n\nThe trained model is safe in {folder.checkpoint}.", file=sys.stderr)
+            raise
 
     print()
     width = max(map(len, figures), default=0)
@@ -57,6 +69,22 @@ def run(config: Path, overrides: list[str], privacy: PrivacyOptions, out: Path |
         shown = f"{value:.3f}" if math.isfinite(value) else "undefined on this split"
         print(f"{name:<{width}}  {shown}{' (synthetic data)' if synthetic else ''}")
     print(f"\n{statement}\n\nWrote {folder.path}")
+
+
+def _train(cli: RecipeCLI, resume: Path | None) -> None:
+    trainer = cli.trainer
+    callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    if resume is None and isinstance(trainer.strategy, PrivateStrategy):
+        callbacks.append(SaveStart(cli.resolved()))
+    elif resume is not None and trainer.is_global_zero:
+        print(f"Resuming {resume}.", file=sys.stderr)
+        if resume.resolve().parent == cli.folder.path.resolve():
+            callbacks.insert(0, _DropReport(cli.folder))
+    trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=resume, weights_only=True)
+    trainer.save_checkpoint(RunFolder(Path(trainer.default_root_dir)).checkpoint)
+    leave_group(trainer)
+    if trainer.is_global_zero:
+        cli.folder.start.unlink(missing_ok=True)
 
 
 class _DropReport(L.Callback):
@@ -69,15 +97,6 @@ class _DropReport(L.Callback):
     def on_train_batch_end(self, *_: Any) -> None:
         while self._stale:
             self._stale.pop().unlink(missing_ok=True)
-
-
-def _check_resumable(path: Path) -> None:
-    """Lightning would find out only after every image has been read."""
-    try:
-        torch.load(path, map_location="meta", weights_only=True)["optimizer_states"]
-    except Exception as error:  # a damaged pickle can raise almost anything
-        problem = "is not a full training checkpoint" if path.is_file() else "is not a file"
-        raise UsageError(f"--ckpt_path {path} {problem}. Give the last.ckpt of an earlier run.") from error
 
 
 def _evaluate(trainer: L.Trainer, model: L.LightningModule, data: L.LightningDataModule | None) -> dict[str, float]:

@@ -4,19 +4,21 @@ import argparse
 import dataclasses
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from lightning_dp.cli import arguments
 from lightning_dp.cli.arguments import Commands, above_zero
 from lightning_dp.cli.errors import UsageError
-from lightning_dp.cli.output import require_new_file, write
+from lightning_dp.cli.output import require_new_file, require_place, write, write_paid
 
 USAGE = """%(prog)s FILE --keys FILE --epsilon X [--json | --csv] [--ledger PATH] [options]
        %(prog)s --plan [--epsilon X] [--expected TOTAL ... | FILE] [--chart FILE] [options]"""
 CHART_SUFFIXES = (".png", ".svg", ".pdf")
 FOR_BOTH = ("epsilon", "budget", "scale", "mechanism", "delta", "decimal")
 FOR_A_REPORT = ("confidence", "unit_column", "key_column", "unit_case", "ledger")
+_ROW_BYTES = 256  # of one total with its interval and its noise
 
 
 def add_command(commands: Commands) -> None:
@@ -58,15 +60,16 @@ def _summary(args: argparse.Namespace) -> None:
     suffix = args.out.suffix.lower() if args.out else ""
     form = "json" if args.json else "csv" if args.csv else suffix.removeprefix(".")
     result, comparisons = (_plan(args), []) if args.plan else _report(args)
+    deliver = write if args.plan else write_paid
 
     if form == "json":
         extra = {"comparisons": list(map(dataclasses.asdict, comparisons))} if comparisons else {}
-        write(json.dumps(result.to_dict() | extra, allow_nan=False) + "\n", args.out)
+        deliver(json.dumps(result.to_dict() | extra, allow_nan=False) + "\n", args.out)
     elif form == "csv":
-        write(result.to_csv(), args.out)
+        deliver(result.to_csv(), args.out)
         print(result.describe(), *comparisons, sep="\n", file=sys.stderr)
     else:
-        write("\n\n".join(map(str, [result, *comparisons])) + "\n", args.out)
+        deliver("\n\n".join(map(str, [result, *comparisons])) + "\n", args.out)
 
 
 def _report(args: argparse.Namespace) -> tuple[Any, list[Any]]:
@@ -83,8 +86,15 @@ def _report(args: argparse.Namespace) -> tuple[Any, list[Any]]:
     for key in (key for pair in pairs for key in pair):
         keys.index(key)  # a mistyped key is refused before ε is spent
     measures = args.measure and dict(args.measure)
+    require_place(args.out, _most_bytes(keys.names, list(measures or ["value"]), len(pairs)))
     report = summary_report(args.file, keys, measures=measures, **_given(args, FOR_BOTH + FOR_A_REPORT))
     return report, [report.compare(first, second, measure) for first, second in pairs for measure in report.measures]
+
+
+def _most_bytes(keys: Sequence[str], measures: list[str], comparisons: int) -> int:
+    """Above the size of a report in any format. JSON spells a name at the greatest length."""
+    rows = len(keys) + 2 * comparisons + 4  # the heading is shorter than four rows
+    return len(measures) * len(json.dumps(list(keys))) + rows * (len(json.dumps(measures)) + len(measures) * _ROW_BYTES)
 
 
 def _plan(args: argparse.Namespace) -> Any:

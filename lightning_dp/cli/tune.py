@@ -5,11 +5,13 @@ from pathlib import Path
 
 from lightning_dp.cli import arguments, catalogue
 from lightning_dp.cli.arguments import Commands
+from lightning_dp.cli.output import require_room
 
 USAGE = """%(prog)s NAME|FILE.yaml [--data.path P] [--epsilon E] [--tolerance T] [--metric NAME]
                          [--mode max|min] [--seeds N] [--ledger PATH] --out DIR [--any.config.key VALUE ...]"""
 EPILOG = """It writes best.yaml, tune.json and report.html. The same command resumes a search. The trials' ε
 add up, and no ε covers the baseline or the selection, so it is best run on public or proxy data."""
+_ROOM_FOR_TRIALS = 8  # a search logs a few dozen runs, and writes one report
 
 
 def add_command(commands: Commands) -> None:
@@ -31,6 +33,7 @@ def add_command(commands: Commands) -> None:
 def _tune(args: argparse.Namespace) -> None:
     config = catalogue.find_config(args.recipe)
     arguments.require_extra("tune")
+    require_room("--out", args.out, files=_ROOM_FOR_TRIALS)
     from lightning_dp.cli.tune_recipe import tune_recipe
 
     tune_recipe(config, arguments.overrides(args), args)
