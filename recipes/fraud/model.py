@@ -28,6 +28,8 @@ NUMBER_SIZE, DISTANCE_SIZE, CATEGORY_SIZE = 0.5, 0.3, 0.5
 TYPICAL_DISTANCE = 1.0
 # Signed numbers often tell the same story many times over, and a smaller weight on each averages their noise out.
 SIGNED_DECAY_FACTOR = 3.0
+# The precisions of a baseline's Gaussian priors on the weights, against the summed loss of all rows.
+CATEGORY_PRIOR, NUMBER_PRIOR = 1.0, 0.25
 FIRST_LOGIT = -4.0  # from even odds, the first steps would all go to learning that fraud is rare
 
 Batch = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -51,6 +53,7 @@ class FraudDetector(RecipeModule):
     private_figure = "auroc"
     schema: Schema
     scaling: Scaling
+    prior_weight = 0.0
 
     def __init__(
         self,
@@ -101,6 +104,7 @@ class FraudDetector(RecipeModule):
         self._adopt(data.schema)
         if stage != "fit":
             return
+        self.prior_weight = 0.0 if is_private(self.trainer) else 1 / len(data.records["training"].labels)
         values = data.records["training"].one_row_for_each_unit()
         share = self.hparams["scaling_budget_share"] or default_budget_share(*values.shape)
 
@@ -116,7 +120,13 @@ class FraudDetector(RecipeModule):
         # The weighted loss raises the odds by the weight. Adding that here keeps it out of the model's own logit.
         logits = self(numbers, buckets) + math.log(self.positive_weight)
         losses = F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
-        return (losses * weights * (labels + (1 - labels) / self.positive_weight)).mean()
+        loss = (losses * weights * (labels + (1 - labels) / self.positive_weight)).mean()
+        return loss + self.prior_weight * self._negative_log_prior() if self.prior_weight else loss
+
+    def _negative_log_prior(self) -> Tensor:
+        """With no noise to drown a rare category's gradient, Adam would learn its few rows by heart."""
+        categories, numbers = (layer.weight.square().sum() for layer in (self.categories, self.numbers))
+        return (CATEGORY_PRIOR * categories + NUMBER_PRIOR * numbers) / 2
 
     def scores(self, batch: Batch) -> tuple[Tensor, Tensor]:
         numbers, buckets, labels, _ = batch
