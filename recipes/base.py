@@ -30,7 +30,8 @@ class RecipeModule(L.LightningModule):
     @property
     def validates_privately(self) -> bool:
         """If so, the data module's validation loader must have the units of its train loader."""
-        return self.hparams.get("private_metrics") == "validation" and is_private(self.trainer)
+        is_fit = self.trainer.state.fn == "fit"
+        return is_fit and self.hparams.get("private_metrics") == "validation" and is_private(self.trainer)
 
     def configure_callbacks(self) -> list[L.Callback]:
         data = self.hparams.get("private_metrics")
