@@ -1,3 +1,4 @@
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -5,7 +6,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lightning_dp.data.ids import UnitCase, read_units
 from lightning_dp.errors import PrivacyError, require_integer, suggests_arguments
+from lightning_dp.tables.cells import Column
 
 
 class PrivacyUnits(Dataset):
@@ -16,14 +19,23 @@ class PrivacyUnits(Dataset):
 
     Args:
         dataset: The rows.
-        ids: For each row, whose it is: numbers or strings. They are not kept.
+        ids: For each row, whose it is: numbers, strings or tuples of them. `7`, `7.0` and `"007"` are one id. They are
+            not kept.
         name: What the report calls a unit.
         max_rows_per_unit: Use a fresh random choice of at most this many of a unit's rows in each private step. It
             saves time; ε does not depend on it.
+        unit_case: `"ignore"` or `"keep"`, where two ids differ only in letter case.
     """
 
     @suggests_arguments
-    def __init__(self, dataset: Any, ids: Any, name: str = "patient", max_rows_per_unit: int | None = None) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        ids: Any,
+        name: str = "patient",
+        max_rows_per_unit: int | None = None,
+        unit_case: UnitCase = None,
+    ) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, PrivacyUnits):
             raise PrivacyError("`dataset` must be a dataset of rows, with `__len__` and `__getitem__`.")
         if not isinstance(name, str) or not name.strip():
@@ -31,7 +43,7 @@ class PrivacyUnits(Dataset):
         if max_rows_per_unit is not None:
             require_integer("max_rows_per_unit", max_rows_per_unit, at_least=1)
         self.dataset, self.name, self.max_rows_per_unit = dataset, name, max_rows_per_unit
-        owners = _numbered(ids, len(dataset))
+        owners = _numbered(ids, len(dataset), unit_case)
         #: Unit u's rows are `rows[starts[u]:starts[u + 1]]`.
         self.rows = np.argsort(owners, kind="stable")
         self.starts = np.concatenate([[0], np.cumsum(np.bincount(owners))])
@@ -47,30 +59,21 @@ class PrivacyUnits(Dataset):
         return [row for unit in units for row in self[unit]]
 
 
-def _numbered(ids: Any, rows: int) -> np.ndarray:
+class _Ids(Column):
+    def place(self, row: int) -> str:
+        return f"ids[{row}]"
+
+
+def _numbered(ids: Any, rows: int, case: UnitCase) -> np.ndarray:
     """Each row's unit, numbered in order of first appearance."""
-    values = ids.tolist() if hasattr(ids, "tolist") else ids
-    if isinstance(values, str) or not isinstance(values, Sequence) or len(values) != rows:
+    is_sequence = isinstance(ids, Sequence) or (hasattr(ids, "__array__") and getattr(ids, "ndim", 1) > 0)
+    if isinstance(ids, str) or not is_sequence or len(ids) != rows:
         raise PrivacyError(f"`ids` must be a sequence with one id for each of the dataset's {rows:,} rows.")
-    numbers: dict[Any, int] = {}
-    owners = np.empty(rows, np.int64)
-    for row, value in enumerate(values):
-        # A tensor hashes by identity, which would make every row a person of its own.
-        value = value.tolist() if isinstance(value, Tensor | np.generic) else value
-        if not isinstance(value, int | str | bytes | tuple) and not _is_usable(value):
-            raise PrivacyError(f"`ids[{row}]` is missing, or is not a number or a string. Give every row an id.")
-        owners[row] = numbers.setdefault(value, len(numbers))
-    spellings = {value.strip() if isinstance(value, str) else str(value) for value in numbers}
-    if "" in spellings or len(spellings) < len(numbers):
-        raise PrivacyError(
-            "`ids` has a blank id, or one id in two spellings, such as 7 and '7' or 'a' and 'a ', which would count "
-            "one person as two. Give all ids one type, and strip spaces."
-        )
-    return owners
-
-
-def _is_usable(value: Any) -> bool:
-    try:
-        return value is not None and bool(value == value) and type(value).__hash__ not in (None, object.__hash__)
-    except TypeError:  # pandas' NA
-        return False
+    if isinstance(ids, Tensor):
+        ids = ids.numpy(force=True)
+    if not rows or not all(isinstance(value, tuple) for value in ids):
+        return read_units(_Ids.of("", "ids", ids), case)[0]
+    # An id of several parts, such as a clinic and its patient number, is the same where every part is.
+    parts = [_numbered(part, rows, case).tolist() for part in itertools.zip_longest(*ids)]
+    numbers: dict[tuple[int, ...], int] = {}
+    return np.array([numbers.setdefault(whole, len(numbers)) for whole in zip(*parts, strict=True)])

@@ -12,13 +12,13 @@ import pandas as pd
 
 from lightning_dp.errors import PrivacyError, require_number
 from lightning_dp.summaries.bounding import DEFAULT_BUDGET, checked_budget
-from lightning_dp.summaries.cells import Column, read_numbers
 from lightning_dp.summaries.keys import Keys
 from lightning_dp.summaries.layout import figure, percent, table
 from lightning_dp.summaries.noise import DISTRIBUTIONS, SMALLEST_EPSILON, Noise, checked_delta, epsilon_of
 from lightning_dp.summaries.reports import checked_scale
 from lightning_dp.summaries.results import FORMAT_VERSION
 from lightning_dp.summaries.sources import check_decimal, is_table, read_source
+from lightning_dp.tables.cells import Column, read_numbers
 from lightning_dp.tables.spreadsheet import as_csv
 
 SIMULATIONS = 10_000
@@ -136,8 +136,8 @@ def plan_summary(
 
 def _read_expected(expected: Any, decimal: str | None) -> dict[str, float]:
     if is_table(expected):
-        columns = read_source(expected, "expected", ["key", "expected"])
-        keys, column = columns["key"], columns["expected"]
+        source = read_source(expected, "expected", ["key", "expected"])
+        keys, column = source.column("key"), source.column("expected")
     else:
         by_key = dict(expected.items()) if isinstance(expected, Mapping | pd.Series) else None
         values = [expected] if isinstance(expected, Real) else expected if by_key is None else by_key.values()

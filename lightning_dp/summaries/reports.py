@@ -5,14 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from lightning_dp.data.ids import UnitCase, read_units
+from lightning_dp.data.public_lists import refuse_extract
 from lightning_dp.errors import PrivacyError, require_choice, require_number
 from lightning_dp.summaries.bounding import DEFAULT_BUDGET, bounded_totals, checked_budget
-from lightning_dp.summaries.cells import Column, read_numbers, read_units
-from lightning_dp.summaries.keys import UNDECLARED, Keys
+from lightning_dp.summaries.keys import Keys, rows_to_count
 from lightning_dp.summaries.noise import LedgerLike, Noise
 from lightning_dp.summaries.results import SummaryReport
 from lightning_dp.summaries.sources import check_decimal, read_source
+from lightning_dp.tables.cells import read_numbers
 from lightning_dp.tables.records import column_key
+from lightning_dp.tables.table import Table
 
 COUNT = "count"  # the measure that is 1 in every row, unless the table has a column of that name
 
@@ -30,7 +33,7 @@ def summary_report(
     confidence: float = 0.95,
     unit_column: str = "unit",
     key_column: str = "key",
-    unit_case: str | None = None,
+    unit_case: UnitCase = None,
     decimal: str | None = None,
     ledger: LedgerLike = None,
 ) -> SummaryReport:
@@ -58,12 +61,14 @@ def summary_report(
     names = [unit_column, key_column, *scales]
     if len(set(map(column_key, names))) < len(names):
         raise PrivacyError(f"The unit, the key and each measure need a column of their own, but are {names}.")
-    columns = read_source(data, "data", [name for name in names if name != COUNT], [COUNT] if COUNT in names else [])
-    units, ids = read_units(columns[unit_column], unit_case)
-    places = declared.locate(columns[key_column])
-    amounts = [_amounts(columns.get(name), len(units), factor, decimal) for name, factor in scales.items()]
+    table = read_source(data, "data", [name for name in names if name != COUNT], [COUNT] if COUNT in names else [])
+    if declared.table is not None:
+        refuse_extract(declared.table, [key_column], [name for name in scales if name in table], table.header)
+    units, ids = read_units(table.column(unit_column), unit_case)
+    places = declared.locate(table.column(key_column))
+    amounts = [_amounts(table, name, factor, decimal) for name, factor in scales.items()]
 
-    kept = places != UNDECLARED
+    kept = rows_to_count(table.column(key_column), places, units, noise.epsilon)
     totals = bounded_totals(
         np.tile(units[kept], len(scales)),
         ids,
@@ -91,9 +96,10 @@ def _checked_measures(scale: float | None, measures: Mapping[str, float] | None)
     return {name: checked_scale(f"the scale of {name}", factor) for name, factor in measures.items()}
 
 
-def _amounts(column: Column | None, rows: int, scale: float, decimal: str | None) -> np.ndarray:
-    if column is None:
-        return np.full(rows, scale)
+def _amounts(table: Table, measure: str, scale: float, decimal: str | None) -> np.ndarray:
+    if measure not in table:
+        return np.full(len(table), scale)
+    column = table.column(measure)
     values = read_numbers(column, decimal)
     column.refuse(values < 0, "is negative. Report gains and losses as two measures, and subtract the results.")
     with np.errstate(over="ignore"):  # a product too large for a float is held to the budget like any other

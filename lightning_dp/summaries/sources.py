@@ -1,4 +1,4 @@
-"""Finds named columns in a DataFrame, an Arrow table, or a CSV or Parquet file."""
+"""What a report takes as a table: a DataFrame, an Arrow table, or a CSV or Parquet file."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -9,9 +9,8 @@ import pandas as pd
 import pyarrow as pa
 
 from lightning_dp.errors import PrivacyError, require_choice
-from lightning_dp.summaries.cells import Column, as_arrow
-from lightning_dp.tables.columns import PARQUET_SUFFIXES, read_columns, read_parquet
-from lightning_dp.tables.records import MissingHeaderError, column_key, open_delimited, positions
+from lightning_dp.tables.records import MissingHeaderError
+from lightning_dp.tables.table import Table, read_table
 
 MAX_BYTES = 2_000_000_000
 
@@ -26,39 +25,22 @@ def check_decimal(decimal: str | None, source: Any) -> None:
         raise PrivacyError('`decimal=","` is for files. Elsewhere, give the values as numbers.')
 
 
-def read_source(source: Any, role: str, required: Collection[str], optional: Collection[str] = ()) -> dict[str, Column]:
-    """The columns under the names given here. In the source, names may differ in case, spacing and punctuation."""
+def read_source(source: Any, role: str, required: Collection[str], optional: Collection[str] = ()) -> Table:
+    """The named columns of a file, or of a table in memory."""
     wanted = [*required, *optional]
-    place, table, lines, separator = role, source, None, ""
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        place = str(path)
-        if path.suffix.lower() in PARQUET_SUFFIXES:
-            pa.array(pd.PeriodIndex([], freq="M"))  # registers pandas' types, or months would be read as integers
-            table = read_parquet(path, MAX_BYTES, lambda name: column_key(name) in map(column_key, wanted))
-        else:
-            try:
-                delimited = open_delimited(path, [required], MAX_BYTES, may_be_a_list=len(required) == 1)
-            except MissingHeaderError:
-                raise _lacks(place, required) from None  # that error quotes the first line, which may be a record
-            table, lines = read_columns(path, delimited, MAX_BYTES)
-            separator = delimited.separator
-
-    if isinstance(table, pa.Table):
-        named = list(zip(table.column_names, table.columns, strict=True))
-    elif isinstance(table, pd.DataFrame | Mapping):
-        named = [(str(name), values) for name, values in table.items()]
+        try:
+            table = read_table(path, [required], MAX_BYTES, wanted=wanted, may_be_a_list=len(required) == 1)
+        except MissingHeaderError:
+            raise _lacks(str(path), required) from None  # That error quotes the first line, which may be a record.
+    elif isinstance(source, pa.Table | pd.DataFrame | Mapping):
+        table = Table.of(role, source, wanted)
     else:
         raise PrivacyError(f"`{role}` must be a DataFrame or the path of a file, but is a {type(source).__name__}.")
-    found = positions(place, [name for name, _ in named], wanted)
-    if not found.keys() >= set(required):
-        raise _lacks(place, required)
-    columns = {
-        name: Column(place, name, as_arrow(name, named[index][1]), lines, separator) for name, index in found.items()
-    }
-    if len({len(column.cells) for column in columns.values()}) > 1:
-        raise PrivacyError(f"The columns of `{role}` differ in length.")
-    return columns
+    if not all(name in table for name in required):
+        raise _lacks(table.source, required)
+    return table
 
 
 def _lacks(place: str, required: Collection[str]) -> PrivacyError:

@@ -13,12 +13,13 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_scalar
 
+from lightning_dp.data.ids import UnitCase, read_units
 from lightning_dp.errors import PrivacyError, require_number
 from lightning_dp.summaries.bounding import checked_budget
-from lightning_dp.summaries.cells import Column, read_numbers, read_units
 from lightning_dp.summaries.distributions import margin
 from lightning_dp.summaries.layout import figure
 from lightning_dp.summaries.noise import LedgerLike, Noise
+from lightning_dp.tables.cells import Column, read_numbers
 
 _GRID_BITS = 30
 _LARGEST_BOUND = 1e100
@@ -52,6 +53,7 @@ def private_count(
     epsilon: float,
     *,
     units: Any = None,
+    unit_case: UnitCase = None,
     max_rows_per_unit: int = 1,
     mechanism: str = "laplace",
     delta: float | None = None,
@@ -64,7 +66,7 @@ def private_count(
         raise PrivacyError("`max_rows_per_unit` needs `units`, the id of each row's unit.")
     noise = Noise.checked(mechanism, epsilon, delta, limit)
     counted = _counted(rows)
-    total = np.minimum(np.bincount(_owners(units, len(counted))[counted]), limit).sum()
+    total = np.minimum(np.bincount(_owners(units, unit_case, len(counted))[counted]), limit).sum()
     (count,), reach = _release(noise, [total], confidence, ledger, "count")
     return Estimate(count, count - reach, count + reach, noise.distribution.std, confidence, noise.epsilon, noise.delta)
 
@@ -75,6 +77,7 @@ def private_sum(
     epsilon: float,
     *,
     units: Any = None,
+    unit_case: UnitCase = None,
     mechanism: str = "laplace",
     delta: float | None = None,
     confidence: float = 0.95,
@@ -85,7 +88,7 @@ def private_sum(
     largest = max(-low, high)
     step = math.ldexp(1, math.frexp(largest)[1] - _GRID_BITS)  # a power of two, so that dividing by it is exact
     noise = Noise.checked(mechanism, epsilon, delta, math.ceil(largest / step))
-    totals, _ = _unit_totals(values, units)
+    totals, _ = _unit_totals(values, units, unit_case)
     steps = np.rint(np.clip(totals, low, high) / step).astype(np.int64)
     (total,), reach = _release(noise, [steps.sum()], confidence, ledger, f"sum within [{low:g}, {high:g}]")
     figures = (total, total - reach, total + reach, noise.distribution.std)
@@ -99,6 +102,7 @@ def private_average(
     epsilon: float,
     *,
     units: Any = None,
+    unit_case: UnitCase = None,
     mechanism: str = "laplace",
     delta: float | None = None,
     confidence: float = 0.95,
@@ -111,7 +115,7 @@ def private_average(
     """
     low, high = _checked_bounds(bounds)
     noise = Noise.checked(mechanism, epsilon, delta, 2**_GRID_BITS)
-    totals, counts = _unit_totals(values, units)
+    totals, counts = _unit_totals(values, units, unit_case)
     fractions = (np.clip(totals / counts, low, high) - low) / (high - low)
     steps = np.rint(fractions * noise.sensitivity).astype(np.int64)
     distances = [steps.sum(), (noise.sensitivity - steps).sum()]
@@ -157,17 +161,17 @@ def _counted(rows: Any) -> np.ndarray:
     return np.fromiter((cell is not False and not (is_scalar(cell) and pd.isna(cell)) for cell in cells), bool)
 
 
-def _owners(units: Any, rows: int) -> np.ndarray:
+def _owners(units: Any, case: UnitCase, rows: int) -> np.ndarray:
     if units is None:
         return np.arange(rows)
-    owners, _ = read_units(Column.of("", "units", units))
+    owners, _ = read_units(Column.of("", "units", units), case)
     if len(owners) != rows:
         raise PrivacyError("`units` must hold one id for each row, but its length differs.")
     return owners
 
 
-def _unit_totals(values: Any, units: Any) -> tuple[np.ndarray, np.ndarray]:
+def _unit_totals(values: Any, units: Any, case: UnitCase) -> tuple[np.ndarray, np.ndarray]:
     """Each unit's sum and number of rows. A sum that overflows is infinite, never NaN, and gets clipped."""
     numbers = read_numbers(Column.of("", "values", values), ".")
-    owners = _owners(units, len(numbers))
+    owners = _owners(units, case, len(numbers))
     return np.bincount(owners, numbers), np.bincount(owners)

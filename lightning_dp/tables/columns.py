@@ -22,23 +22,28 @@ WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # what `str.
 
 def read_columns(path: Path, table: Delimited, max_bytes: int) -> tuple[pa.Table, np.ndarray]:
     """The rows of `table` as columns of text, and the line of each. Both routes read any one row alike."""
-    columns, lines = _read_at_once(path, table, max_bytes) or _read_row_by_row(table)
+    columns, lines = _read_at_once(path, table, max_bytes) or read_row_by_row(table)
     return pa.table(columns, names=table.header), lines
 
 
-def read_parquet(path: Path, max_bytes: int, wanted: Callable[[str], bool] = lambda name: True) -> pa.Table:
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in PARQUET_SUFFIXES
+
+
+def read_parquet(path: Path, max_bytes: int, wanted: Callable[[str], bool]) -> tuple[list[str], pa.Table]:
+    """The names of all the columns, and those of them that are wanted."""
     try:
         with pq.ParquetFile(path) as file:
             names = list(filter(wanted, file.schema_arrow.names))
             # A packed column can be tiny, so the size is that of its cells as numbers.
             check_size(path, 8 * file.metadata.num_rows * len(names), max_bytes)
             check_size(path, path.stat().st_size, max_bytes)
-            return file.read(names)
+            return file.schema_arrow.names, file.read(names)
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"Cannot read {path} as Parquet: {error}") from error
 
 
-def _read_row_by_row(table: Delimited) -> tuple[list[pa.ChunkedArray], np.ndarray]:
+def read_row_by_row(table: Delimited) -> tuple[list[pa.ChunkedArray], np.ndarray]:
     lines: list[int] = []
     chunks: list[list[pa.Array]] = [[] for _ in table.header]
     # Arrow holds a cell in a fifth of the memory that a Python string takes.

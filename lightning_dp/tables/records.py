@@ -4,7 +4,7 @@ import csv
 import gzip
 import itertools
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -26,16 +26,6 @@ class MissingHeaderError(InputError):
     """No line near the top of a file holds the columns that were asked for."""
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
-    path: Path
-    line: int
-    cells: dict[str, str]
-
-    def error(self, problem: str) -> InputError:
-        return InputError(f"{self.path}, line {self.line}: {problem}")
-
-
 @dataclass(frozen=True)
 class Delimited:
     """A file that has been read as far as its header. Each of `rows` has as many cells as the header."""
@@ -44,13 +34,6 @@ class Delimited:
     header: list[str]
     separator: str
     rows: Iterator[Record]
-
-
-def read_records(path: Path, layouts: Layouts, max_bytes: int, errors: str = "strict") -> Iterator[Record]:
-    """Yield the header, then each row that is not blank, as its line and as many cells as the header has."""
-    table = open_delimited(path, layouts, max_bytes, errors)
-    yield table.header_line, table.header
-    yield from table.rows
 
 
 def open_delimited(
@@ -63,8 +46,29 @@ def open_delimited(
     records = _records(path, itertools.chain(top[header_line - 1 :], lines), header_line, separator)
     _, header = next(records)
     if not any(holds(header, layout) for layout in layouts):
-        raise Row(path, header_line, {}).error("quotes join several names of the header. Remove the stray quotes.")
+        raise _error(path, header_line, "quotes join several names of the header. Remove the stray quotes.")
     return Delimited(header_line, header, separator, _rows(path, records, header, separator))
+
+
+def open_headerless(
+    path: Path, names: Sequence[str], separators: Sequence[str], max_bytes: int, fewest: int
+) -> Delimited:
+    """Each line is split at the first of `separators` that it holds. What follows the named cells is called `rest`."""
+
+    def rows() -> Iterator[Record]:
+        for line, text in _filled_lines(path, max_bytes):
+            separator = next((separator for separator in separators if separator in text), separators[0])
+            cells = [cell.strip(' "') for cell in text.split(separator, len(names))]
+            if len(cells) < fewest:
+                raise _error(path, line, f"expected `{separator.join(names)}`, but found {text[:80]!r}.")
+            yield line, cells + [""] * (len(names) + 1 - len(cells))
+
+    return Delimited(0, [*names, "rest"], separators[0], rows())
+
+
+def first_line(path: Path, max_bytes: int) -> str:
+    """The first line that is not blank, which tells some formats apart."""
+    return next(_filled_lines(path, max_bytes), (0, ""))[1]
 
 
 def column_key(name: str) -> str:
@@ -75,14 +79,6 @@ def column_key(name: str) -> str:
 def check_size(path: Path, size: int, max_bytes: int) -> None:
     if size > max_bytes:
         raise InputError(f"{path} is too large: the limit for a table is {max_bytes / 1e6:,.0f} MB, unpacked.")
-
-
-def positions(where: str, header: list[str], names: Collection[str]) -> dict[str, int]:
-    keys = [column_key(name) for name in header]
-    for name in names:
-        if keys.count(column_key(name)) > 1:
-            raise InputError(f"{where}: more than one column is named `{name}`. Keep the right one.")
-    return {name: keys.index(column_key(name)) for name in names if column_key(name) in keys}
 
 
 def holds(header: list[str], layout: Collection[str]) -> bool:
@@ -97,14 +93,27 @@ def _rows(path: Path, records: Iterator[Record], header: list[str], separator: s
     width = _width(header)
     for line, cells in records:
         if any(cells[len(header) :]):
-            raise Row(path, line, {}).error(
+            raise _error(
+                path,
+                line,
                 f"the row has {len(cells)} cells, but the header has {len(header)}. "
-                f"Put quotes around a value that contains {separator!r}."
+                f"Put quotes around a value that contains {separator!r}.",
             )
         # Two stray quotes are valid CSV, and would hide the rows between them inside one cell.
         if any(part.count(separator) >= width - 1 for cell in cells if "\n" in cell for part in cell.split("\n")[1:]):
-            raise Row(path, line, {}).error("a quote opens here and closes on a later row. Remove the stray quotes.")
+            raise _error(path, line, "a quote opens here and closes on a later row. Remove the stray quotes.")
         yield line, cells[: len(header)] + [""] * (len(header) - len(cells))
+
+
+def _error(path: Path, line: int, problem: str) -> InputError:
+    return InputError(f"{path}, line {line}: {problem}")
+
+
+def _filled_lines(path: Path, max_bytes: int) -> Iterator[tuple[int, str]]:
+    """MovieLens has titles in Latin-1, which do no harm as escapes."""
+    for line, text in enumerate(_read_lines(path, max_bytes, "backslashreplace"), start=1):
+        if text.strip(" \t\n,;|:"):
+            yield line, text.strip()
 
 
 def _read_lines(path: Path, max_bytes: int, errors: str) -> Iterator[str]:
@@ -145,17 +154,17 @@ def _find_header(path: Path, lines: list[str], layouts: Layouts, may_be_a_list: 
     )
 
 
-def _records(path: Path, lines: Iterable[str], first_line: int, separator: str) -> Iterator[Record]:
+def _records(path: Path, lines: Iterable[str], start: int, separator: str) -> Iterator[Record]:
     """Yield each record that is not blank, with the line that it starts on."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    line = first_line
+    line = start
     try:
         for record in reader:
             if any(cells := [cell.strip() for cell in record]):
                 yield line, cells
-            line = first_line + reader.line_num
+            line = start + reader.line_num
     except csv.Error as error:
-        raise Row(path, line, {}).error(f"the row is not valid CSV ({error}). Look for a stray quote.") from error
+        raise _error(path, line, f"the row is not valid CSV ({error}). Look for a stray quote.") from error
 
 
 def _width(cells: list[str]) -> int:

@@ -13,14 +13,16 @@ SWAP_MARKS = str.maketrans(",.", ".,")
 WHOLE_NUMBER = re.compile(r"(?:\+|(-))?([0-9]+)(?:[.,]0+)?")
 IN_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}(,[0-9]{3})+")
 INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")  # left by copying from a page, or by joining files
-# What exports write for no value, a failed formula, and what a spreadsheet leaves of a long number.
-NOT_AN_ID = re.compile(r"|na|<na>|#?n/a|nan|null|none|#[a-z/0]+[!?]|\d([.,]\d+)?e\+\d+", re.IGNORECASE)
-DATE = re.compile(
-    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d){1,2}"
-    r"|(\d\d?[- ])?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[- ](\d\d?, )?(\d\d){1,2})"
-    r"([ t]\d\d?:\d\d.*)?",
-    re.ASCII | re.IGNORECASE,
+_MONTH = (
+    "(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|(nov|dec)(ember)?)"
 )
+_DAY = (
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d){1,2}|(19|20)\d\d[-/]\d\d?|\d\d?[-/](19|20)\d\d"
+    rf"|\d\d?\.?[- /]?{_MONTH}([- /]?(\d\d){{1,2}})?|{_MONTH}[- /](\d\d?,? )?(\d\d?|\d{{4}})"
+)
+_TIME = r"\d\d?:\d\d[-+:.\d]*( ?(am|pm|z|utc))?"
+#: A day, a month, a time of day, or a day with its time.
+DATE = re.compile(rf"({_DAY})([ t]{_TIME})?|{_TIME}", re.ASCII | re.IGNORECASE)
 
 
 def number_readings(word: str) -> tuple[float, float]:
@@ -42,11 +44,16 @@ def plain_id(text: str) -> str:
 
 
 def plain_date(date: str) -> str:
-    """One spelling for 2024-05-01, 2024/5/1 and 2024-05-01 00:00. Whether day or month comes first is not guessed."""
-    date = re.sub(r"[ t]0?0:00(:00(\.0+)?)?(z|\+00:?00)?$", "", date.lower())
+    """One spelling for 2024-05-01, 2024/5/1 and 2024-05-01 00:00, and one for 9:00 and 09:00:00.
+
+    Whether day or month comes first is not guessed.
+    """
+    date = re.sub(r"(?<=\d)t(?=\d)", " ", date.lower())
+    date = re.sub(r" 0?0:00(:00(\.0+)?)?(z|\+00:?00)?$", "", date)
+    date = re.sub(r"(?<=\d:\d\d):00$", "", date)
     return re.sub(r"(?<![\d:])0(?=\d\b)", "", re.sub("[/.]", "-", date))
 
 
 def date_layout(date: str) -> str:
     """What two plain dates share if they can be compared."""
-    return re.sub("[a-z]+", "a", re.sub(r"\d+", lambda digits: "9999" if len(digits[0]) == 4 else "9", date))
+    return re.sub("[a-z]+", "a", re.sub(r"\d+", lambda digits: "9" * max(2, len(digits[0])), date))

@@ -14,8 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_dp.tables.spellings import PLAIN_NUMBER, POINT_MAY_GROUP, number_readings
+from lightning_dp.tables.table import Table
 
-from .files import Table
+from .files import lower_text
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Cells:
 
 
 def read_cells(table: Table, key: str, decimal: str | None) -> Cells:
-    column = table.columns[key]
+    column = table.column(key).cells
     if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
         numbers = column.to_numpy().astype(np.float64)
         hashes = np.full(len(numbers), hash_text(""))
@@ -68,7 +69,7 @@ def hash_with_column(hashes: np.ndarray, key: str) -> np.ndarray:
 
 def _read_text(table: Table, key: str, decimal: str | None) -> tuple[np.ndarray, np.ndarray]:
     """Arrow reads the plain numbers. Python reads the rest, once for each distinct text."""
-    text = table.text(key)
+    text = lower_text(table, key)
     plain = pc.and_not(pc.match_substring_regex(text, PLAIN_NUMBER), pc.match_substring_regex(text, POINT_MAY_GROUP))
     rest = pc.if_else(plain, "", text).dictionary_encode()
     words, index = (

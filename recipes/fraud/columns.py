@@ -6,31 +6,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_dp.data.ids import UnitCase, group_by_id, read_units
 from lightning_dp.tables.records import column_key
+from lightning_dp.tables.table import Table
 
 from ..errors import RecipeError
-from .files import Table
+from .files import lower_text
 
 # A table with `is_fraud` may well have a feature named `class`, so the first group wins over the second.
 LABEL_NAMES = (
     ("is_fraud", "fraud", "fraudulent", "is_fraudulent", "fraud_flag", "fraud_label", "fraud_bool", "tx_fraud"),
     ("label", "class", "target", "y"),
 )
-# People come before what they own: one customer may have several cards.
-UNIT_NAMES = (
-    "customer",
-    "cust",
-    "client",
-    "user",
-    "patient",
-    "person",
-    "cardholder",
-    "member",
-    "account",
-    "card",
-    "cc",
-)
-UNIT_ENDINGS = ("id", "number", "num", "no", "")
 ROW_IDS = ("id", "transactionid", "txid", "txnid", "transnum")
 ROW_NUMBERS = ("index", "row", "rowid", "rownumber", "unnamed0", "indexlevel0")
 BLANK = ("", "nan", "na", "n/a", "null")
@@ -58,19 +45,11 @@ def find_label(table: Table, name: str | None) -> str:
     raise RecipeError(f"{table.source} has only: {_listed(table)}. Name the label with `--data.label COLUMN`.")
 
 
-def find_people(table: Table) -> dict[str, str]:
-    """The columns that by their names identify a person, likeliest first, each with the word for that person."""
-    words = {"cust": "customer", "cc": "card"}
-    found = {name + ending: words.get(name, name) for name in UNIT_NAMES for ending in UNIT_ENDINGS}
-    del found["card"], found["account"], found["member"], found["cc"]  # as often a kind as an identity
-    return {key: word for key, word in found.items() if key in table.columns}
-
-
 def read_labels(table: Table, key: str, positive: str | None) -> np.ndarray:
     # With no header, a first row labelled `fraud` would pass for one, and the checkpoint would keep it as names.
     if key in POSITIVE and any(name.isdigit() for name in table.columns) and table.lines is not None:
         raise RecipeError(f"The header of {table.source} looks like a row: {_listed(table)}. Name the columns.")
-    text = _without_decimals(table.text(key))
+    text = _without_decimals(lower_text(table, key))
     table.refuse(key, _is_in(text, BLANK), "Give every row a label, or remove the row.")
     if positive is not None:
         labels = _is_in(text, [positive.strip().lower()])
@@ -82,18 +61,18 @@ def read_labels(table: Table, key: str, positive: str | None) -> np.ndarray:
     return _is_in(text, POSITIVE)
 
 
-def read_people(table: Table, key: str, strict: bool) -> tuple[list[str], np.ndarray]:
-    """The distinct ids, and each row's place among them. If `strict`, a row with no id is refused."""
-    text = _without_decimals(table.text(key))
-    advice = "Every row needs its owner. Fill it in, or protect single rows with `--data.unit row`."
-    table.refuse(key, strict & _is_in(text, BLANK), advice)
-    # Spreadsheets turn 007 into 7. As two ids, one person would get twice the ε.
-    people = pc.replace_substring_regex(text, r"^0+([0-9]+)$", r"\1").dictionary_encode()
-    return people.dictionary.to_pylist(), people.indices.to_numpy()
+def read_people(table: Table, key: str, case: UnitCase, protected: bool) -> tuple[list[str], np.ndarray]:
+    """The ids to split by, and each row's place among them. People who are not `protected` need no sound id."""
+    try:
+        owners, ids = read_units(table.column(key), case) if protected else group_by_id(table.column(key))
+    except RecipeError as error:
+        raise RecipeError(f"{error} To protect single rows instead, give `--data.unit row`.") from error
+    # In lower case, a person's side of the split does not depend on `unit_case`.
+    return pc.utf8_lower(ids).to_pylist(), owners
 
 
 def read_splits(table: Table) -> np.ndarray:
-    places = pc.index_in(table.text("split"), pa.array(list(SPLITS))).fill_null(-1).to_numpy()
+    places = pc.index_in(lower_text(table, "split"), pa.array(list(SPLITS))).fill_null(-1).to_numpy()
     advice = "A split is training, validation or test. If the column means something else, rename it."
     table.refuse("split", places < 0, advice)
     return np.array(list(SPLITS.values()))[places]

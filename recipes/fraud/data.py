@@ -11,12 +11,15 @@ import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from lightning_dp import PrivacyUnits, is_private
+from lightning_dp.data.ids import UnitCase
+from lightning_dp.data.unit_columns import find_unit_columns, refuse_unnamed_unit
 from lightning_dp.tables.records import MissingHeaderError, column_key
+from lightning_dp.tables.table import Table
 
 from ..errors import RecipeError, require
 from .cells import hash_with_column, read_cells
-from .columns import LABEL_NAMES, ROW_IDS, ROW_NUMBERS, find_columns, find_label, find_people, read_labels, read_people
-from .files import Table, read_file
+from .columns import LABEL_NAMES, ROW_IDS, ROW_NUMBERS, find_columns, find_label, read_labels, read_people
+from .files import read_file
 from .records import Records, Schema, split_rows
 from .synthetic import synthetic_payments
 
@@ -47,6 +50,7 @@ class PaymentData(L.LightningDataModule):
         validation_fraction: The share of the training split to hold out for tuning.
         split_key: Any text. Another key gives another split.
         synthetic_size: The number of synthetic customers.
+        unit_case: `ignore` or `keep`, where two people's ids differ only in letter case.
     """
 
     def __init__(
@@ -64,6 +68,7 @@ class PaymentData(L.LightningDataModule):
         validation_fraction: float = 0.0,
         split_key: str = "fraud",
         synthetic_size: int = 8000,
+        unit_case: UnitCase = None,
     ) -> None:
         super().__init__()
         require(path != "", "data.path", path, "a table or its folder")
@@ -78,9 +83,11 @@ class PaymentData(L.LightningDataModule):
         table = synthetic_payments(synthetic_size) if path is None else _read_labelled(Path(path).expanduser(), label)
         label = find_label(table, label)
         labels = read_labels(table, label, None if positive is None else str(positive))
-        people = find_people(table)
+        people = find_unit_columns(table)
         owner = _choose_owner(table, people, unit)
         self.unit = people.get(owner, table.names[owner]) if owner and unit != "row" else None
+        if owner is None and unit is None:
+            refuse_unnamed_unit(table, known=[label, "split", *map(column_key, numeric or [])], ids=ROW_IDS)
         ignored = find_columns(table, "data.ignore", ignore or [])
         left_out = {label, owner, "split", *people, *ROW_IDS, *ROW_NUMBERS, *ignored}
         self.schema = _schema(table, left_out, numeric or [], categorical or [], decimal)
@@ -88,7 +95,10 @@ class PaymentData(L.LightningDataModule):
 
         numbers, buckets, digests = self.schema.read(table)
         # A person stays on one side even when rows are the unit, or the test would reward knowing them.
-        ids, owners = read_people(table, owner, strict=bool(self.unit)) if owner else _identify_rows(table, digests)
+        if owner:
+            ids, owners = read_people(table, owner, unit_case, protected=bool(self.unit))
+        else:
+            ids, owners = _identify_rows(table, digests)
         records = Records(numbers, buckets, labels, owners if self.unit else np.arange(len(labels)))
         splits = split_rows(table, ids, owners, test_fraction, validation_fraction, split_key)
         if "training" not in splits:

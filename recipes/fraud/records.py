@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lightning_dp.tables.table import Table
+
 from ..splits import is_held_out
 from .cells import Cells, hash_with_column, read_cells, warn_if_mixed
 from .columns import read_splits
-from .files import Table
 
 log = logging.getLogger(__name__)
 

@@ -1,21 +1,29 @@
 """Reads a public list of items, with their genres and years."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_dp.tables.records import Record, Row, read_records
+import pandas as pd
+import pyarrow as pa
+
+from lightning_dp.data.ids import read_item_ids
+from lightning_dp.data.public_lists import WRITE_IT_BEFOREHAND, refuse_extract
+from lightning_dp.tables.cells import matches
 from lightning_dp.tables.spellings import plain_id
+from lightning_dp.tables.table import Row, Table, read_headerless, read_table
 
 from ..errors import RecipeError
-from .files import ITEM_COLUMNS, MAX_BYTES, check_id, find_column, read_lines
+from .files import ITEM_COLUMNS, MAX_BYTES, find_column, has_double_colons
+from .ratings import USER_COLUMNS, Columns, Ratings
 
 # Not MovieLens' movies.csv: a private export can have that layout too.
 FILE_NAMES = ("movies.dat", "u.item")
 YEAR = re.compile(r"([12][0-9]{3})(?:[.,]0+)?")
 YEAR_IN_TITLE = re.compile(r"\(([12][0-9]{3})\)")
-FIRST_GENRE_FLAG = 5  # in u.item, after the id, the title, two dates and a link
+GENRE_COLUMNS = ("genres", "genre", "category")
+CATALOGUE_COLUMNS = (*ITEM_COLUMNS, "title", *GENRE_COLUMNS, "year")
 
 
 class Entry(NamedTuple):
@@ -23,44 +31,68 @@ class Entry(NamedTuple):
     year: int | None
 
 
-def read_catalogue(path: Path) -> dict[str, Entry]:
-    _, first_line = next(read_lines(path), (0, ""))
-    reader = _double_colon if "::" in first_line else _flags if path.suffix.casefold() == ".item" else _table
-    catalogue: dict[str, Entry] = {}
-    for line, (item, title, genres, year) in reader(path):
-        where = Row(path, line, {})
-        check_id(where, "item", item)
-        names = frozenset(filter(None, (plain_id(genre.strip()).casefold() for genre in re.split("[|,;]", genres))))
-        entry = Entry(names, _year(where, year, title))
-        if catalogue.setdefault(plain_id(item), entry) != entry:
-            raise where.error(f"item {item!r} is listed above with other genres or another year. Keep one row.")
-    if not catalogue:
-        raise RecipeError(f"{path} lists no items.")
+def read_public_catalogue(path: Path, ratings: Ratings, columns: Columns) -> dict[str, Entry]:
+    """The catalogue goes into the checkpoint as it is, so one that shows signs of coming from `ratings` is refused."""
+    catalogue = read_catalogue(path, [columns.user] if columns.user else USER_COLUMNS, ratings.header)
+    if set(catalogue.values()) == {Entry(frozenset(), None)}:
+        pairs = pd.DataFrame({"item": ratings.items.map(plain_id, na_action=None), "person": ratings.people})
+        raters = pairs.groupby("item", observed=True)["person"].nunique()
+        if set(raters.index) == catalogue.keys() and raters.min() == 1:
+            raise RecipeError(
+                f"{path} lists exactly the items that were rated, down to one that a single user rated, and says "
+                f"nothing about them. {WRITE_IT_BEFOREHAND} Or leave `data.catalogue` out, so that ids are hashed."
+            )
     return catalogue
 
 
-def _double_colon(path: Path) -> Iterator[Record]:
-    for line, text in read_lines(path):
-        if len(cells := [cell.strip() for cell in text.split("::")]) != 3:
-            raise Row(path, line, {}).error(f"expected `item::title::genres`, but found {text[:80]!r}.")
-        yield line, [*cells, ""]
+def read_catalogue(
+    path: Path, user_columns: Collection[str] = USER_COLUMNS, ratings_header: Collection[str] = ()
+) -> dict[str, Entry]:
+    if is_dat := has_double_colons(path):
+        table = _double_colon(path)
+    elif path.suffix.casefold() == ".item":
+        table = _flags(path)
+    else:
+        table = read_table(path, [[name] for name in ITEM_COLUMNS], MAX_BYTES, errors="backslashreplace")
+        refuse_extract(table, CATALOGUE_COLUMNS, user_columns, ratings_header)
+    item, genres = (find_column(table, names, "Remove or rename one.") for names in (ITEM_COLUMNS, GENRE_COLUMNS))
+    if item is None or not len(table):
+        raise RecipeError(f"{path} lists no items.")
+    read_item_ids(table.column(item))
+
+    catalogue: dict[str, Entry] = {}
+    for row in table.rows([item, genres or "genres", "title", "year"]):
+        names = (plain_id(name.strip()).casefold() for name in re.split("[|,;]", row.cells.get(genres or "", "")))
+        entry = Entry(frozenset(filter(None, names)), _year(row, row.cells.get("year", ""), row.cells.get("title", "")))
+        key = plain_id(row.cells[item])
+        # A published movies.dat may hold a line twice. A table in which items come again is a log of who chose them.
+        if key in catalogue and (catalogue[key] != entry or not is_dat):
+            raise row.error(f"the item is listed above, as in a list of ratings. List it once. {WRITE_IT_BEFOREHAND}")
+        catalogue[key] = entry
+    return catalogue
 
 
-def _flags(path: Path) -> Iterator[Record]:
-    for line, text in read_lines(path):
-        cells = [cell.strip() for cell in text.split("|")]
-        if not (flags := cells[FIRST_GENRE_FLAG:]) or not {"0", "1"}.issuperset(flags):
-            raise Row(path, line, {}).error(f"expected five fields and then genre flags, but found {text[:80]!r}.")
-        yield line, [*cells[:2], "|".join(str(genre) for genre, flag in enumerate(flags) if flag == "1"), ""]
+def _double_colon(path: Path) -> Table:
+    table = read_headerless(path, ["item", "title", "genres"], ["::"], MAX_BYTES, fewest=3)
+    genres, rest = (table.columns[name].combine_chunks() for name in ("genres", "rest"))
+    table.column("genres").refuse(
+        matches(genres, "^[0-9.,]+$") | matches(rest, "."),
+        f"is a number or is not last, as in a list of ratings. Write `item::title::genres`. {WRITE_IT_BEFOREHAND}",
+    )
+    return table
 
 
-def _table(path: Path) -> Iterator[Record]:
-    records = read_records(path, [[name] for name in ITEM_COLUMNS], MAX_BYTES, errors="backslashreplace")
-    line, header = next(records)
-    columns = (ITEM_COLUMNS, ["title"], ["genres", "genre", "category"], ["year"])
-    positions = [find_column(Row(path, line, {}), header, names, "Remove or rename one.") for names in columns]
-    for line, cells in records:
-        yield line, ["" if index is None else cells[index] for index in positions]
+def _flags(path: Path) -> Table:
+    """In u.item, a 0 or a 1 for each genre follows five other fields."""
+    table = read_headerless(path, ["item", "title", "released", "on video", "link"], ["|"], MAX_BYTES, fewest=5)
+    flags = table.columns["rest"].combine_chunks()
+    table.refuse("rest", ~matches(flags, r"^[01]( *\| *[01])*$"), "Five fields and then genre flags are expected.")
+    genres = [
+        "|".join(str(genre) for genre, flag in enumerate(text.split("|")) if flag.strip() == "1")
+        for text in flags.to_pylist()
+    ]
+    columns = table.columns | {"genres": pa.chunked_array([genres], pa.string())}
+    return Table(table.source, [*table.header, "genres"], columns, table.lines)
 
 
 def _year(where: Row, cell: str, title: str) -> int | None:

@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dp import PrivacyUnits, is_private
+from lightning_dp.data.ids import UnitCase
 from lightning_dp.tables.spellings import plain_id
 
 from ..errors import RecipeError, require
@@ -45,6 +46,7 @@ class RatingsData(L.LightningDataModule):
         validation_fraction: The share of the other ratings to hold out for tuning.
         split_key: Any text. Another key gives another split.
         synthetic_size: The number of synthetic users.
+        unit_case: `ignore` or `keep`, where two users' ids differ only in letter case.
     """
 
     tests_on_protected_units = True
@@ -65,6 +67,7 @@ class RatingsData(L.LightningDataModule):
         validation_fraction: float = 0.0,
         split_key: str = "recommender",
         synthetic_size: int = 5000,
+        unit_case: UnitCase = None,
     ) -> None:
         super().__init__()
         if unit == "row":
@@ -84,7 +87,7 @@ class RatingsData(L.LightningDataModule):
         require(1 <= synthetic_size <= 1_000_000, "data.synthetic_size", synthetic_size, "from 1 to 1,000,000")
         self.synthetic = path is None
         self.batch_size = batch_size
-        self.columns = Columns(user_column, item_column, feedback_column)
+        self.columns = Columns(user_column, item_column, feedback_column, unit_case)
 
         listing = Path(catalogue).expanduser() if catalogue else None
         if path is None:
@@ -99,7 +102,8 @@ class RatingsData(L.LightningDataModule):
         self.scale = Scale.up_to(ratings.top, like_threshold)
         in_range = 0 < self.scale.threshold <= ratings.top
         require(in_range, "data.like_threshold", like_threshold, f"above 0 and at most {ratings.top:g}")
-        self.items = ItemSpace.of(catalogues.read_catalogue(listing) if listing else {}, hash_buckets)
+        entries = catalogues.read_public_catalogue(listing, ratings, self.columns) if listing else {}
+        self.items = ItemSpace.of(entries, hash_buckets)
         self.examples = Examples.of(ratings, self.items, self.scale)
 
         self.in_test = _held_out(ratings, test_fraction, f"{split_key}/test")
@@ -145,8 +149,7 @@ def _held_out(ratings: Ratings, fraction: float, key: str) -> np.ndarray:
     """By user and item together, so that a repeated rating is never on both sides."""
     if not fraction:
         return np.zeros(len(ratings.values), bool)
-    users, items = (
-        np.asarray(ids.categories.map(plain_id), object)[ids.codes] for ids in (ratings.users, ratings.items)
-    )
+    users = np.asarray(ratings.people)
+    items = np.asarray(ratings.items.categories.map(plain_id), object)[ratings.items.codes]
     sides = (is_held_out(f"{user}\n{item}", fraction, key) for user, item in zip(users, items, strict=True))
     return np.fromiter(sides, bool)

@@ -12,7 +12,6 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from lightning_dp import PrivacyUnits
-from lightning_dp.tables.spellings import plain_id
 
 from .items import ItemSpace
 from .ratings import Ratings
@@ -49,9 +48,9 @@ class Examples:
 
     @classmethod
     def of(cls, ratings: Ratings, items: ItemSpace, scale: Scale) -> "Examples":
-        users, _ = pd.factorize(ratings.users.categories.map(plain_id), sort=True)
+        users, _ = pd.factorize(ratings.people.categories, sort=True)
         places = items.locate(ratings.items.categories)
-        return cls(users[ratings.users.codes], places[ratings.items.codes], scale.margins(ratings.values))
+        return cls(users[ratings.people.codes], places[ratings.items.codes], scale.margins(ratings.values))
 
     def rated(self, positions: np.ndarray) -> Rated:
         places, margins = self.places[positions], self.margins[positions]

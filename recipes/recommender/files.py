@@ -1,10 +1,11 @@
-"""What the readers of ratings and of catalogues share: finding a file, its lines, its columns, and ids."""
+"""What the readers of ratings and of catalogues share: finding a file, its layout and its columns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_dp.tables.records import Row, check_size, column_key
-from lightning_dp.tables.spellings import NOT_AN_ID
+from lightning_dp.tables.columns import is_parquet
+from lightning_dp.tables.records import column_key, first_line
+from lightning_dp.tables.table import Table
 
 from ..errors import RecipeError
 
@@ -20,26 +21,14 @@ def find_in(folder: Path, names: Sequence[str]) -> Path | None:
     return found[0] if found else None
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number. MovieLens has titles in Latin-1, which do no harm as escapes."""
-    try:
-        check_size(path, path.stat().st_size, MAX_BYTES)
-        with path.open(encoding="utf-8-sig", errors="backslashreplace") as file:
-            for number, line in enumerate(file, start=1):
-                if line.strip(" \t\n,;|:"):
-                    yield number, line.strip()
-    except OSError as error:
-        raise RecipeError(f"Cannot read {path}: {error.strerror}.") from error
+def has_double_colons(path: Path) -> bool:
+    return not is_parquet(path) and "::" in first_line(path, MAX_BYTES)
 
 
-def find_column(where: Row, header: Sequence[str], names: Sequence[str], remedy: str) -> int | None:
+def find_column(table: Table, names: Sequence[str], remedy: str) -> str | None:
+    """The one column that has any of `names`, as the table spells it."""
     keys = set(map(column_key, names))
-    found = [index for index, name in enumerate(header) if column_key(name) in keys]
+    found = [name for name in table.header if column_key(name) in keys]
     if len(found) > 1:
-        raise where.error(f"either `{header[found[0]]}` or `{header[found[1]]}` could be meant. {remedy}")
+        raise RecipeError(f"{table.source}: either `{found[0]}` or `{found[1]}` could be meant. {remedy}")
     return found[0] if found else None
-
-
-def check_id(where: Row, kind: str, text: str) -> None:
-    if NOT_AN_ID.fullmatch(text):
-        raise where.error(f"the {kind} id is {text!r}, so it is missing or was rounded. Export ids in full, as text.")

@@ -6,18 +6,21 @@ If it came from the values, one user's rating of 6 would change every other user
 import itertools
 import math
 import re
-from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from lightning_dp.tables.records import MissingHeaderError, Record, Row, column_key, read_records
+from lightning_dp.data.ids import UnitCase, read_item_ids, read_units
+from lightning_dp.tables.cells import distinct_texts, matches
+from lightning_dp.tables.records import MissingHeaderError, column_key
+from lightning_dp.tables.table import Table, read_headerless, read_table
 
 from ..errors import RecipeError
-from .files import ITEM_COLUMNS, MAX_BYTES, check_id, find_column, find_in, read_lines
+from .files import ITEM_COLUMNS, MAX_BYTES, find_column, find_in, has_double_colons
 from .scale import CLICKS
 
 FILE_NAMES = ("ratings.dat", "ratings.csv", "u.data")
@@ -27,37 +30,53 @@ RATING_COLUMNS = ("rating", "stars")
 MOVIELENS_HEADER = ["userid", "movieid", "rating"]
 CLICK_VALUES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 NUMBER = re.compile(r"([0-9]*[.,])?[0-9]+([eE][+-]?[0-9]+)?")
-IMDB_ID = re.compile(r"[0-9]{7,}")
+IMDB_ID = "^[0-9]{7,}$"
 SEPARATORS = ("::", "\t", ";", "|", ",")  # the comma last, as it may be a decimal one
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Names that the user chose. With none, the usual names are looked for."""
+    """Names that the user chose, without which the usual ones are looked for, and how to read the users' ids."""
 
     user: str | None = None
     item: str | None = None
     feedback: str | None = None
+    unit_case: UnitCase = None
 
 
 @dataclass(frozen=True)
 class Ratings:
-    """One entry for each row of the file, with ids as they were written. A value is NaN where it was left blank."""
+    """One entry for each row of the file.
+
+    Attributes:
+        users: The ids as they were written.
+        people: The same ids, with one spelling for each person.
+        items: The ids as they were written.
+        values: NaN where a rating was left blank.
+        top: The highest rating of the scale.
+        published_as: The published set whose layout the file has.
+        header: The names of the file's columns.
+    """
 
     users: pd.Categorical
+    people: pd.Categorical
     items: pd.Categorical
     values: np.ndarray
     top: float
     published_as: str | None = None
+    header: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class _Source:
-    """Rows of user, item and rating, and what their format says of the scale."""
+    """A table, the names of its columns, and what its format says of the scale."""
 
-    rows: Iterable[Record]
+    table: Table
     top: float | None
     published_as: str | None = None
+    user: str = "user"
+    item: str = "item"
+    feedback: str | None = "rating"
 
 
 def find_ratings(path: Path) -> Path:
@@ -70,8 +89,7 @@ def find_ratings(path: Path) -> Path:
 
 def read_ratings(path: Path, columns: Columns, top: float | None, to_predict: bool = False) -> Ratings:
     """`top` overrides the format's scale. In a file `to_predict`, ratings may be blank or absent."""
-    _, first_line = next(read_lines(path), (0, ""))
-    if "::" in first_line:
+    if has_double_colons(path):
         source = _double_colon(path, check_ids=top is None)
     elif path.suffix.casefold() == ".data":
         source = _Source(_headerless(path), 5.0, "MovieLens")
@@ -91,34 +109,40 @@ def read_ratings(path: Path, columns: Columns, top: float | None, to_predict: bo
         origin = f"The file is laid out like {source.published_as}. For another scale, give its top with --data.scale."
     else:
         origin = "`data.scale` is the top of the scale, or 1 for clicks."
-    return _collect(path, source, top or source.top or CLICKS, origin, to_predict)
+    if not len(table := source.table):
+        raise RecipeError(f"{path} has no ratings.")
+    top = top or source.top or CLICKS
+    case = columns.unit_case or ("keep" if to_predict else None)  # No ε rests on who is who in a prediction.
+    return Ratings(
+        users=_categorical(*distinct_texts(table.column(source.user))),
+        people=_categorical(*read_units(table.column(source.user), case)),
+        items=_categorical(*read_item_ids(table.column(source.item))),
+        values=_values(table, source.feedback, top, origin, allow_blank=to_predict),
+        top=top,
+        published_as=source.published_as,
+        header=table.header,
+    )
 
 
 def _double_colon(path: Path, check_ids: bool) -> _Source:
     """Two sets share this layout and file name. MovieTweetings' items are IMDb numbers, padded to seven digits."""
-    rows = _headerless(path)
-    first = next(rows)
-    is_imdb = bool(IMDB_ID.fullmatch(first[1][1]))
-
-    def alike() -> Iterator[Record]:
-        for line, cells in itertools.chain([first], rows):
-            if check_ids and bool(IMDB_ID.fullmatch(cells[1])) != is_imdb:
-                raise Row(path, line, {}).error(
-                    f"of the item ids {first[1][1]!r} and {cells[1]!r}, one looks like MovieTweetings (out of 10) and "
-                    "one like MovieLens (out of 5). Add --data.scale 10 or --data.scale 5."
-                )
-            yield line, cells
-
-    return _Source(alike(), 10.0, "MovieTweetings") if is_imdb else _Source(alike(), 5.0, "MovieLens")
+    table = _headerless(path)
+    is_imdb = matches(table.columns["item"].combine_chunks(), IMDB_ID)
+    if check_ids:
+        table.refuse(
+            "item",
+            is_imdb != is_imdb[0],
+            "Of that id and the first, one looks like MovieTweetings (out of 10) and one like MovieLens (out of 5). "
+            "Add --data.scale 10 or --data.scale 5.",
+        )
+    return _Source(table, 10.0, "MovieTweetings") if is_imdb[0] else _Source(table, 5.0, "MovieLens")
 
 
-def _headerless(path: Path) -> Iterator[Record]:
-    for line, text in read_lines(path):
-        separator = next((separator for separator in SEPARATORS if separator in text), None)
-        cells = [cell.strip(' "') for cell in text.split(separator)]
-        if len(cells) < 3 or any(cells[4:]):
-            raise Row(path, line, {}).error(f"expected a user, an item, a rating and a time, but found {text[:80]!r}.")
-        yield line, cells[:3]
+def _headerless(path: Path) -> Table:
+    table = read_headerless(path, ["user", "item", "rating", "time"], SEPARATORS, MAX_BYTES, fewest=3)
+    has_more = matches(table.columns["rest"].combine_chunks(), r'[^\s,;|:"]')
+    table.column("rest").refuse(has_more, "is not empty. Only a user, an item, a rating and a time are expected.")
+    return table
 
 
 def _table(path: Path, columns: Columns, to_predict: bool) -> _Source:
@@ -127,61 +151,51 @@ def _table(path: Path, columns: Columns, to_predict: bool) -> _Source:
 
     users, items = names(columns.user, USER_COLUMNS), names(columns.item, ITEM_COLUMNS)
     feedbacks = names(columns.feedback, RATING_COLUMNS + CLICK_COLUMNS)
-    records = read_records(path, list(itertools.product(users, items)), MAX_BYTES)
-    try:
-        line, header = next(records)
-    except MissingHeaderError as error:
-        raise RecipeError(
-            f"{path} has no header with a `{users[0]}` and an `{items[0]}` column. Save it as CSV UTF-8 with a "
-            "header, and give other names with --data.user_column and --data.item_column."
-        ) from error
-    where = Row(path, line, {})
-    positions = [
-        find_column(where, header, candidates, f"Remove one, or train with --data.{role}_column.")
-        for role, candidates in (("user", users), ("item", items), ("feedback", feedbacks))
-    ]
-    if positions[2] is None and not to_predict:
-        raise where.error(f"no column is named {' or '.join(feedbacks)}. Give its name with --data.feedback_column.")
-
-    rows = ((line, ["" if index is None else cells[index] for index in positions]) for line, cells in records)
-    keys = [column_key(header[index]) for index in positions if index is not None]
-    if keys == MOVIELENS_HEADER:
-        return _Source(rows, 5.0, "MovieLens")
-    return _Source(rows, CLICKS if keys[-1] in CLICK_COLUMNS else None)
-
-
-def _collect(path: Path, source: _Source, top: float, origin: str, allow_blank: bool) -> Ratings:
-    """Each distinct text is checked and stored once, so a row takes 24 bytes."""
-    users: dict[str, int] = {}
-    items: dict[str, int] = {}
-    meanings = {"": math.nan} if allow_blank else {}
-    codes, values = array("q"), array("d")
-    for line, (user, item, rating) in source.rows:
-        for kind, text, seen in (("user", user, users), ("item", item, items)):
-            if text not in seen:
-                check_id(Row(path, line, {}), kind, text)
-                seen[text] = len(seen)
-            codes.append(seen[text])
-        if rating not in meanings:
-            meanings[rating] = _value(Row(path, line, {}), rating, top, origin)
-        values.append(meanings[rating])
-    if not values:
-        raise RecipeError(f"{path} has no ratings.")
-    return Ratings(
-        pd.Categorical.from_codes(np.asarray(codes)[0::2], list(users)),
-        pd.Categorical.from_codes(np.asarray(codes)[1::2], list(items)),
-        np.asarray(values),
-        top,
-        source.published_as,
+    no_header = RecipeError(
+        f"{path} has no header with a `{users[0]}` and an `{items[0]}` column. Save it as CSV UTF-8 with a header, "
+        "and give other names with --data.user_column and --data.item_column."
     )
+    try:
+        table = read_table(path, list(itertools.product(users, items)), MAX_BYTES, wanted=[*users, *items, *feedbacks])
+    except MissingHeaderError as error:
+        raise no_header from error
+    user, item, feedback = (
+        find_column(table, candidates, f"Remove one, or train with --data.{role}_column.")
+        for role, candidates in (("user", users), ("item", items), ("feedback", feedbacks))
+    )
+    if user is None or item is None:
+        raise no_header
+    if feedback is None and not to_predict:
+        raise RecipeError(f"{path} has no column {' or '.join(feedbacks)}. Give its name with --data.feedback_column.")
+
+    keys = [column_key(name or "") for name in (user, item, feedback)]
+    if keys == MOVIELENS_HEADER:
+        return _Source(table, 5.0, "MovieLens", user, item, feedback)
+    return _Source(table, CLICKS if keys[-1] in CLICK_COLUMNS else None, None, user, item, feedback)
 
 
-def _value(where: Row, text: str, top: float, origin: str) -> float:
-    value = float(text.replace(",", ".")) if NUMBER.fullmatch(text) else math.nan
+def _categorical(rows: np.ndarray, texts: pa.Array) -> pd.Categorical:
+    distinct = texts.dictionary_encode()
+    return pd.Categorical.from_codes(distinct.indices.to_numpy()[rows], distinct.dictionary.to_pylist())
+
+
+def _values(table: Table, name: str | None, top: float, origin: str, allow_blank: bool) -> np.ndarray:
+    """Each distinct text is read once."""
+    if name is None:
+        return np.full(len(table), math.nan)
+    rows, texts = distinct_texts(table.column(name))
+    values = np.array([_value(text, top) for text in texts.to_pylist()])
     if top == CLICKS:
-        value = CLICK_VALUES.get(text.casefold(), value)
-        if value not in (0, 1):
-            raise where.error(f"the click is {text!r}, but must be 0 or 1, true or false, or yes or no. {origin}")
-    elif not value <= top:
-        raise where.error(f"the rating is {text!r}, but must be a number from 0 to {top:g}. {origin}")
-    return value
+        is_valid, expected = np.isin(values, (0, 1)), "A click must be 0 or 1, true or false, or yes or no."
+    else:
+        is_valid, expected = values <= top, f"A rating must be a number from 0 to {top:g}."
+    if allow_blank:
+        is_valid |= matches(texts, "^$")
+    table.refuse(name, ~is_valid[rows], f"{expected} {origin}")
+    return values[rows]
+
+
+def _value(text: str, top: float) -> float:
+    if top == CLICKS and text.casefold() in CLICK_VALUES:
+        return CLICK_VALUES[text.casefold()]
+    return float(text.replace(",", ".")) if NUMBER.fullmatch(text) else math.nan

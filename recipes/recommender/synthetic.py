@@ -15,4 +15,5 @@ def synthetic_ratings(users: int) -> Ratings:
     item = random.choice(ITEMS, len(user), p=popularity / popularity.sum())
     generosity, quality = random.normal(0, 0.9, users), random.normal(0, 1.0, ITEMS)
     values = random.normal(7.3 + generosity[user] + quality[item], 1.2).round().clip(0, 10)
-    return Ratings(pd.Categorical(user.astype(str)), pd.Categorical(item.astype(str)), values, top=10.0)
+    ids = pd.Categorical(user.astype(str))
+    return Ratings(ids, ids, pd.Categorical(item.astype(str)), values, top=10.0)

@@ -2,13 +2,14 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import lightning as L
 import torch
 from torch.utils.data import DataLoader, Dataset, StackDataset, TensorDataset
 
 from lightning_dp import PrivacyUnits, is_private
+from lightning_dp.data.ids import UnitCase
 
 from ..errors import RecipeError, require
 from .features import ImageFiles, embed_all
@@ -38,7 +39,8 @@ class FundusData(L.LightningDataModule):
     Args:
         path: A labels file, a MedMNIST .npz file, a folder that holds either, or a folder of class folders. Without
             one, the images are synthetic.
-        unit: What ε protects. By default the patient if the data names one, or else the row, which is one image.
+        unit: What ε protects: `patient`, the column that holds the patients, or `row`, which is one image. By default
+            the patient if the data names one.
         batch_size: The expected number of units in each process's batch. By default it follows `steps_per_epoch`.
         steps_per_epoch: A batch is this part of the units: at most 4,096, or 256 images or 128 patients if the
             backbone is trained. By default 1 for a private head on a frozen backbone, and otherwise 4.
@@ -47,6 +49,7 @@ class FundusData(L.LightningDataModule):
         split_key: Any text. Another key gives another split.
         num_workers: Processes that read images while fine-tuning.
         synthetic_size: The number of synthetic training images.
+        unit_case: `ignore` or `keep`, where two patients' ids differ only in letter case.
     """
 
     #: One vector for each training unit. As private as the photographs, so never written to disk.
@@ -55,7 +58,7 @@ class FundusData(L.LightningDataModule):
     def __init__(
         self,
         path: str | None = None,
-        unit: Literal["patient", "row"] | None = None,
+        unit: str | None = None,
         batch_size: int | None = None,
         steps_per_epoch: int | None = None,
         test_fraction: float = 0.2,
@@ -63,10 +66,11 @@ class FundusData(L.LightningDataModule):
         split_key: str = "retinopathy",
         num_workers: int = 0,
         synthetic_size: int = 3000,
+        unit_case: UnitCase = None,
     ) -> None:
         super().__init__()
         require(path != "", "data.path", path, "a folder or a file")
-        require(unit in (None, "patient", "row"), "data.unit", unit, "patient or row")
+        require(path is not None or unit in (None, "patient", "row"), "data.unit", unit, "patient or row")
         require(steps_per_epoch is None or steps_per_epoch >= 1, "data.steps_per_epoch", steps_per_epoch, "at least 1")
         require(batch_size is None or batch_size >= 1, "data.batch_size", batch_size, "at least 1")
         require(0 <= test_fraction < 1, "data.test_fraction", test_fraction, "at least 0 and below 1")
@@ -83,7 +87,7 @@ class FundusData(L.LightningDataModule):
         # Read now, so that a bad row is reported before a backbone is downloaded.
         self.photographs: dict[str, list[Photograph]] = {}
         if path is not None:
-            photographs = read_photographs(Path(path).expanduser())
+            photographs = read_photographs(Path(path).expanduser(), unit, unit_case)
             self.unit = choose_unit(photographs, unit)
             self.photographs = split_photographs(photographs, test_fraction, validation_fraction, split_key)
             if "training" not in self.photographs:

@@ -4,9 +4,11 @@ import logging
 import re
 from pathlib import Path
 
+from lightning_dp.data.ids import UnitCase
+
 from ..errors import RecipeError
 from .images import IMAGE_SUFFIXES
-from .photographs import REFERABLE_GRADE, SPLITS, Photograph, patient_in_name
+from .photographs import REFERABLE_GRADE, SPLITS, Photograph, patients_in_names
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,7 @@ OTHER_IMAGE_SUFFIXES = (".avif", ".bmp", ".dcm", ".gif", ".heic", ".jfif", ".jp2
 SYSTEM_FILES = ("__macosx", "desktop.ini", "thumbs.db")
 
 
-def read_class_folders(root: Path) -> list[Photograph]:
+def read_class_folders(root: Path, case: UnitCase) -> list[Photograph]:
     """Read ROOT/GRADE/…, or ROOT/SPLIT/GRADE/…."""
     folders = _subfolders(root)
     if all(folder.name.casefold() in SPLITS for folder in folders):
@@ -37,10 +39,10 @@ def read_class_folders(root: Path) -> list[Photograph]:
             "name them non_referable and referable."
         )
 
+    images = [(file, grades[folder], split) for split, folder in classes for file in images_under(folder)]
+    patients = patients_in_names(root, [file for file, _, _ in images], case)
     photographs = [
-        Photograph(file, grades[folder], patient_in_name(file), split)
-        for split, folder in classes
-        for file in images_under(folder)
+        Photograph(file, grade, patient, split) for (file, grade, split), patient in zip(images, patients, strict=True)
     ]
     first_names: dict[Path, object] = {}
     for photograph in photographs:

@@ -7,13 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from lightning_dp.tables.records import Row
+from lightning_dp.data.ids import UnitCase
+from lightning_dp.data.unit_columns import find_unit_columns, refuse_unnamed_unit
+from lightning_dp.tables.records import column_key, holds
+from lightning_dp.tables.spellings import plain_id
+from lightning_dp.tables.table import Row, Table, read_table
 
 from ..errors import RecipeError
-from ..tables import read_table
 from .images import IMAGE_SUFFIXES
-from .photographs import GRADES, SPLITS, Photograph, patient_in_name, plain_id
+from .photographs import GRADES, SPLITS, Photograph, patients_in_names, read_patients
 
+MAX_BYTES = 200_000_000
 EYES = ("left_eye_DR_Level", "right_eye_DR_Level")
 # The column that names the image, then the grade's.
 DEEPDRID = ("image_path", *EYES)
@@ -25,29 +29,57 @@ IMAGE_FOLDERS = {
     "id_code": ("train_images", "train", "images", ""),
     "image": ("train", "resized_train", "resized_train/resized_train", "train_images", "images", ""),
 }
-PATIENT_COLUMNS = ("patient_id", "patient", "subject_id")
+LAYOUTS = (DEEPDRID, APTOS, EYEPACS)
+# In a table of grades, a user or a client is as likely to be the grader or the clinic.
+PATIENT_WORDS = ("patient", "subject", "participant", "person")
 BLANK = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
 
 # The image files of a folder, under each name that a table may call them by.
 Listing = dict[str, list[Path]]
 
 
-def read_labels(table: Path) -> list[Photograph]:
+def read_labels(path: Path, unit: str | None, case: UnitCase) -> list[Photograph]:
+    """`unit` is the option `data.unit`."""
+    # A byte that is not UTF-8 becomes a visible escape: harmless in a remark, and quoted if it spoils an image's name.
+    table = read_table(path, LAYOUTS, MAX_BYTES, errors="backslashreplace")
+    layout = next((layout for layout in LAYOUTS if holds(table.header, layout)), None)
+    if layout is None:
+        raise RecipeError(f"{path} has the columns of neither DeepDRiD, APTOS nor EyePACS.")
+    if not len(table):
+        raise RecipeError(f"{path} has a header, but no rows.")
+    rows = list(table.rows([*layout, "image_id", "split"]))
+    images = _images(path.parent, rows)
+    column = _patient_column(table, unit)
+    patients = read_patients(table.column(column), case) if column else patients_in_names(path, images, case)
+    if unit is None and not any(patients):
+        refuse_unnamed_unit(table, known=[*map(column_key, layout), "split"], ids=find_unit_columns(table))
+    return [
+        Photograph(image, _grade(row), patient, _split(row))
+        for row, image, patient in zip(rows, images, patients, strict=True)
+    ]
+
+
+def _patient_column(table: Table, unit: str | None) -> str | None:
+    if unit is None or unit in ("patient", "row"):
+        return next((key for key, word in find_unit_columns(table).items() if word in PATIENT_WORDS), None)
+    if unit not in table:
+        raise RecipeError(f"`data.unit` must be patient, row or a column of {table.source}, but is {unit!r}.")
+    return unit
+
+
+def _images(root: Path, rows: list[Row]) -> list[Path]:
     listing = functools.cache(_list_images)
-    photographs = []
-    first_lines: dict[str, int] = {}
-    for row in read_table(table, [DEEPDRID, APTOS, EYEPACS], optional=["image_id", *PATIENT_COLUMNS, "split"]):
-        image = _image(row, listing)
+    images = []
+    first_places: dict[str, str] = {}
+    for row in rows:
+        images.append(image := _image(root, row, listing))
         for identity in filter(None, (str(image.resolve()), row.cells.get("image_id"))):
-            if (first := first_lines.setdefault(identity, row.line)) != row.line:
+            if (first := first_places.setdefault(identity, row.place)) != row.place:
                 raise row.error(
-                    f"{identity} is a duplicate of line {first}. Remove one of the rows: "
+                    f"{identity} is a duplicate of {first}. Remove one of the rows: "
                     "an image listed twice has twice the influence that ε allows for."
                 )
-        photographs.append(Photograph(image, _grade(row), _patient(row, image), _split(row)))
-    if not photographs:
-        raise RecipeError(f"{table} has a header, but no rows.")
-    return photographs
+    return images
 
 
 def _list_images(folder: Path) -> Listing:
@@ -59,11 +91,11 @@ def _list_images(folder: Path) -> Listing:
     return listing
 
 
-def _image(row: Row, listing: Callable[[Path], Listing]) -> Path:
+def _image(root: Path, row: Row, listing: Callable[[Path], Listing]) -> Path:
     column = next(name for name in IMAGE_FOLDERS if name in row.cells)
     if not (cell := row.cells[column]):
         raise row.error(f"`{column}` is empty.")
-    places = [row.path.parent / folder / cell.replace("\\", "/") for folder in IMAGE_FOLDERS[column]]
+    places = [root / folder / cell.replace("\\", "/") for folder in IMAGE_FOLDERS[column]]
     # The first folder that has this image. Failing that, the message names the first that has any.
     wanted = max(places, key=lambda at: (at.name.casefold() in listing(at.parent), bool(listing(at.parent))))
     files = listing(wanted.parent)
@@ -82,7 +114,7 @@ def _damage(cell: str, files: Listing) -> str:
     if re.fullmatch(r"\d+([.,]\d+)?E[+-]\d+", cell, re.IGNORECASE):
         return f" A spreadsheet seems to have rewritten the id as a number. {advice}"
     for name, (file, *_) in files.items():
-        if plain_id(name) == plain_id(cell):
+        if plain_id(name) == plain_id(cell.casefold()):
             return f" There is {file.name}: the id seems to have lost or gained zeros as a number. {advice}"
     return ""
 
@@ -99,14 +131,6 @@ def _grade(row: Row) -> int:
         if (grade := float(cell.replace(",", "."))) in GRADES:
             return int(grade)
     raise row.error(f"`{columns[0]}` must be a grade from 0 to 4, but is {cell!r}.")
-
-
-def _patient(row: Row, image: Path) -> str | None:
-    if (column := next((name for name in PATIENT_COLUMNS if name in row.cells), None)) is None:
-        return patient_in_name(image)
-    if (cell := row.cells[column]).casefold() in BLANK:
-        raise row.error(f"`{column}` is missing ({cell!r}). Fill it in, so that the patient is protected as a whole.")
-    return plain_id(cell)
 
 
 def _split(row: Row) -> str | None:

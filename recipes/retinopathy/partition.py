@@ -15,7 +15,7 @@ def choose_unit(photographs: list[Photograph], asked: str | None) -> str:
     if asked == "row" or (asked is None and not any(photograph.patient for photograph in photographs)):
         return "row"
     if unnamed := next((photograph for photograph in photographs if not photograph.patient), None):
-        reason = "`data.unit` is patient" if asked else "Some file names give a patient"
+        reason = f"`data.unit` is {asked}" if asked else "Some file names give a patient"
         raise RecipeError(
             f"{reason}, but nothing says whose eye {unnamed.image} shows. Add a `patient_id` column, name files as in "
             "10_left.jpeg, or protect each image alone with --data.unit row."

@@ -2,8 +2,13 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from lightning_dp.data.ids import UnitCase, read_units
+from lightning_dp.tables.cells import Column, as_arrow
+from lightning_dp.tables.spellings import plain_id
 
 from .archive import ArchivedImage
 
@@ -33,16 +38,26 @@ class Photograph:
     def group(self) -> str:
         """What a hashed split keeps together. In an array that is the pixels, as a position depends on the others."""
         if isinstance(self.image, Path):
-            return self.patient or plain_id(self.image.stem)
+            return (self.patient or plain_id(self.image.stem)).casefold()
         return hashlib.sha256(self.image.array.read(self.image.index).tobytes()).hexdigest()
 
 
-def patient_in_name(file: Path) -> str | None:
-    match = NAMES_A_PATIENT.fullmatch(file.stem)
-    return plain_id(match[1] or match[2]) if match else None
+def patients_in_names(source: Path, files: Sequence[Path], case: UnitCase) -> list[str | None]:
+    """Whose eye each file shows, or None where its name does not say."""
+    found = {file: match[1] or match[2] for file in files if (match := NAMES_A_PATIENT.fullmatch(file.stem))}
+    column = _FileNames(str(source), "patient", as_arrow("patient", list(found.values())), files=list(found))
+    patients = dict(zip(found, read_patients(column, case), strict=True))
+    return [patients.get(file) for file in files]
 
 
-def plain_id(text: str) -> str:
-    """One spelling for 7, 007, 7.0 and 7,00, and for any letter case."""
-    whole = re.fullmatch(r"(\d+)([.,]0{0,2}|\.0+)?", text)
-    return whole[1].lstrip("0") or "0" if whole else text.casefold()
+def read_patients(column: Column, case: UnitCase) -> list[str]:
+    units, ids = read_units(column, case)
+    return ids.take(units).to_pylist()
+
+
+@dataclass(frozen=True)
+class _FileNames(Column):
+    files: Sequence[Path] = ()
+
+    def place(self, row: int) -> str:
+        return self.files[row].name

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from lightning_dp.data.ids import UnitCase
+
 from ..errors import RecipeError
 from .archive import ArchivedImage, open_archive
 from .folders import images_under, read_class_folders
@@ -11,20 +13,23 @@ from .photographs import GRADES, SPLITS, Photograph
 LABEL_FILES = ("labels.csv", "train.csv", "trainlabels.csv")
 
 
-def read_photographs(path: Path) -> list[Photograph]:
+def read_photographs(path: Path, unit: str | None = None, case: UnitCase = None) -> list[Photograph]:
     """`path` is a labels file, an .npz file, a folder that holds one of those, or a folder of class folders."""
+    case = case or ("ignore" if unit == "row" else None)  # Patients then only steer the split.
     if path.is_dir():
         entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
         files = [file for file in entries if file.name.casefold() in LABEL_FILES] or list(filter(_is_npz, entries))
+        if not files and unit not in (None, "patient", "row"):
+            raise RecipeError(f"`data.unit` must be patient or row, since {path} has no table, but is {unit!r}.")
         if not files:
-            return read_class_folders(path)
+            return read_class_folders(path, case)
         if len(files) > 1:
             found = " and ".join(file.name for file in files)
             raise RecipeError(f"{path} holds {found}. Point `data.path` at the file to use.")
         path = files[0]
     if not path.is_file():
         raise RecipeError(f"`data.path` must be a folder, a labels file or an .npz file, but {path} is none of them.")
-    return _read_medmnist(path) if _is_npz(path) else read_labels(path)
+    return _read_medmnist(path) if _is_npz(path) else read_labels(path, unit, case)
 
 
 def find_images(path: Path) -> dict[str, Path | ArchivedImage]:

@@ -63,7 +63,7 @@ def test_gzip_parquet_and_a_folder_read_as_the_csv_does(load, tmp_path):
         ("a,label\n1,0\n2,\n", {}, "line 3: `label` is empty"),
         ("a,label\n1,0\n2,2\n", {}, "line 3: `label` is '2'.*--data.positive"),
         ("a,label\n1,good\n", {"positive": "bad"}, "`data.positive` is 'bad'"),
-        ("user,a,label\n,1,0\n", {}, "line 2: `user` is empty.*--data.unit row"),
+        ("user,a,label\n,1,0\n", {}, "line 2: `user` is missing.*--data.unit row"),
         ("a,label\n1,0\n", {"unit": "owner"}, "`data.unit` names `owner`"),
         ("a,label\n1,0\nl2,0\n", {"numeric": ["a"]}, "line 3: `a` is 'l2'"),
         ("a;label\n1,234;0\n", {}, "line 2: .*--data.decimal"),
@@ -111,7 +111,7 @@ def test_a_split_does_not_depend_on_other_rows(load, owner):
     rows = [f"{row % 40},{row},0" for row in range(200)]
 
     def tested(rows):
-        data = load("\n".join([f"{owner},a,label", *rows]), test_fraction=0.3)
+        data = load("\n".join([f"{owner},a,label", *rows]), test_fraction=0.3, unit="row" if owner == "note" else None)
         return set(data.records["test"].numbers[:, 0])
 
     everyone = tested(rows)

@@ -72,7 +72,7 @@ def test_an_id_that_fits_two_files_is_not_guessed(tmp_path):
         read_photographs(tmp_path)
 
 
-@pytest.mark.parametrize("column", ["patient_id", "Patient", "subject_id"])
+@pytest.mark.parametrize("column", ["patient_id", "Patient", "subject_id", "MRN"])
 def test_a_patient_column_is_found_by_its_usual_names(tmp_path, column):
     (kaggle_folder(tmp_path, 2) / "train.csv").write_text(f"id_code,diagnosis,{column}\n0000,2,ann\n0001,2,Ann\n")
-    assert [photograph.patient for photograph in read_photographs(tmp_path)] == ["ann", "ann"]
+    assert [photograph.patient for photograph in read_photographs(tmp_path, case="ignore")] == ["ann", "ann"]

@@ -127,7 +127,7 @@ def test_the_checkpoint_alone_predicts_every_row_from_the_files_histories(tmp_pa
 
     heavy = model.predict_file(ratings_file(tmp_path / "ask.csv", [("bot", item, 9) for item in range(3000)]))
     assert heavy["history"].between(MAX_HISTORY // 2, MAX_HISTORY).all()
-    with pytest.raises(RecipeError, match=r"line 2: the rating is '11'.*trained on that scale"):
+    with pytest.raises(RecipeError, match=r"line 2: `rating` is '11'.*trained on that scale"):
         model.predict_file(ratings_file(tmp_path / "ask.csv", [("fan", 1, 11)]))
 
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from lightning_dp.recipes.errors import RecipeError
@@ -69,14 +70,15 @@ def test_a_spreadsheets_copy_reads_like_the_clean_file(tmp_path, text):
     ("text", "options", "message"),
     [
         (TABLE, {}, "does not say what its ratings are out of.*--data.scale"),
-        (LENS + "3::31::8::0\n", {}, "line 4: the rating is '8'.*MovieLens.*--data.scale"),
-        (TWEETS + "3::31::4::0\n", {}, "line 4: of the item ids.*--data.scale"),
-        (TWEETS + "3::0104257\n", {}, "line 4: expected a user, an item"),
-        (TABLE + "3,31,\n", {"scale": 5}, "line 5: the rating is ''"),
-        (TABLE + "3,31,-1\n", {"scale": 5}, "line 5: the rating is '-1'"),
-        (TABLE + ",31,4\n", {"scale": 5}, "line 5: the user id"),
-        (TABLE + "3,1.23E+11,4\n", {"scale": 5}, "line 5: the item id.*rounded"),
-        ("user,item,click\n1,2,3\n", {}, "line 2: the click is '3'"),
+        (LENS + "3::31::8::0\n", {}, "line 4: `rating` is '8'.*MovieLens.*--data.scale"),
+        (TWEETS + "3::31::4::0\n", {}, "line 4: `item` is '31'.*MovieTweetings.*--data.scale"),
+        (TWEETS + "3::0104257\n", {}, "line 4: expected `user::item::rating"),
+        (LENS + "3::31::4::0::x\n", {}, "line 4: .*Only a user, an item, a rating and a time"),
+        (TABLE + "3,31,\n", {"scale": 5}, "line 5: `rating` is empty"),
+        (TABLE + "3,31,-1\n", {"scale": 5}, "line 5: `rating` is '-1'"),
+        (TABLE + ",31,4\n", {"scale": 5}, "line 5: `user` is missing"),
+        (TABLE + "3,1.23E+11,4\n", {"scale": 5}, "line 5: `item` is rounded"),
+        ("user,item,click\n1,2,3\n", {}, "line 2: `click` is '3'"),
         ("user,item,click\n1,2,1\n", {"scale": 5}, "has a column of clicks"),
         ("user,item,click,rating\n1,2,1,4\n", {}, "either `click` or `rating`.*--data.feedback_column"),
         ("user,item,time\n1,2,3\n", {}, "--data.feedback_column"),
@@ -131,6 +133,47 @@ def test_only_a_published_folders_catalogue_is_public_unasked(tmp_path):
     assert load(tmp_path).items.listed == []  # a private export can have MovieLens' CSV layout
     write(tmp_path / "movies.dat", "31::A film (1995)::Drama\n")
     assert load(tmp_path).examples.places[:, 0].astype(bool).tolist() == [False, True, False]  # 1029 is hashed
+
+
+LOG = pd.DataFrame(
+    {"who": [1, 2, 3, 3], "item": [5, 5, 6, 987654], "rating": [4, 3, 5, 5], "time": range(4), "genres": list("aabc")}
+)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        LOG,
+        LOG[2:],
+        LOG[2:][["item", "rating"]],
+        LOG[2:][["time", "item", "genres"]],
+        LOG[2:][["who", "item"]].assign(note="copied"),
+        LOG[["item", "genres"]],
+        LOG[["item"]],
+        LOG[["item"]].drop_duplicates()[::-1],
+    ],
+)
+def test_no_part_of_the_ratings_passes_for_a_public_catalogue(tmp_path, part):
+    LOG.to_csv("log.csv", index=False)
+    part.to_csv("items.csv", index=False, sep=";")
+    part.to_parquet("items.parquet", index=False)
+    for catalogue in ("items.csv", "items.parquet"):
+        with pytest.raises(RecipeError, match="published without noise"):
+            load("log.csv", user_column="who", scale=5, catalogue=catalogue)
+
+
+@pytest.mark.parametrize("text", [LENS, LENS.replace("::97830", ""), "31::4::97830\n"])
+def test_ratings_with_no_header_do_not_pass_for_a_catalogue(tmp_path, text):
+    write(tmp_path / "ratings.dat", LENS)
+    write(tmp_path / "movies.dat", text)
+    with pytest.raises(RecipeError, match="as in a list of ratings"):
+        load(tmp_path)
+
+
+def test_a_public_catalogue_may_share_its_genres_with_the_ratings():
+    LOG.to_parquet("log.parquet")
+    pd.DataFrame({"item": [5, 6, 7], "genres": list("abc"), "link": "x"}).to_csv("items.csv")
+    assert load("log.parquet", user_column="who", scale=5, catalogue="items.csv").items.listed == ["5", "6", "7"]
 
 
 def test_a_ratings_side_depends_on_its_user_and_item_alone(tmp_path):

@@ -142,7 +142,7 @@ def test_ids_may_come_in_any_container(convert):
         ({"ids": [1, None, 2]}, r"ids\[1\]"),
         ({"ids": np.array([1, 2, np.nan])}, r"ids\[2\]"),
         ({"ids": pd.Series(["a", None, "b"], dtype="string")}, r"ids\[1\]"),
-        ({"ids": [7, "7", 8]}, "two spellings"),
+        ({"ids": ["a", "A", "b"]}, r"ids\[1\].*ids\[0\] only in letter case"),
         ({"ids": ["a", " ", "b"]}, "blank"),
         ({"ids": [1, 2, 3], "max_rows_per_unit": 0}, "max_rows_per_unit"),
         ({"ids": [1, 2, 3], "name": ""}, "name"),

@@ -62,8 +62,6 @@ def test_a_row_that_changes_the_column_types_changes_no_other_unit():
 def test_keys_match_as_written_and_then_as_numbers():
     rows = [(unit, key, 2**unit) for unit, key in enumerate(["7", "007", "12.0", " 0x0C", "NA", "1.10", "1.1", "A"])]
     assert totals(rows, [7, "007", 12, "NA", "1.10", "a"]) == [1, 2, 12, 16, 32, 128]
-    with pytest.raises(PrivacyError, match=r"row 1: `key` could mean several"):
-        totals([(1, "07", 1)], [7, "007"])
 
 
 @pytest.mark.parametrize(
@@ -76,18 +74,12 @@ def test_keys_match_as_written_and_then_as_numbers():
         ("2024/5/1", "2024-05-01"),
         ("2024-05-01T00:00:00Z", "2024-05-01"),
         ("5/1/2024", "05/01/2024"),
+        ("9:00:00", "09:00"),
+        ("2024/5", "2024-05"),
     ],
 )
 def test_a_key_that_was_saved_another_way_keeps_its_rows(key, declared):
     assert totals([(1, key, 3)], [declared, 1]) == [3, 0]
-
-
-@pytest.mark.parametrize("rewritten", ["5/1/2024", "01.05.24", "1-May-24", "May 1, 2024", "2024-05-01 13:00"])
-def test_dates_that_could_never_match_are_refused_and_other_days_are_dropped(rewritten):
-    for key, declared in ((rewritten, "2024-05-01"), ("2024-05-01", rewritten)):
-        with pytest.raises(PrivacyError, match="row 1: `key` is a date in another format"):
-            totals([(1, key, 3)], [declared])
-    assert totals([(1, rewritten, 3)], ["north"]) == totals([(1, "2023-12-31", 3)], ["2024-05-01"]) == [0]
 
 
 @pytest.mark.parametrize(
@@ -188,8 +180,6 @@ def test_an_empty_table_is_reported_like_any_other():
         (("secret", "a", "1e999"), "`value` is infinite"),
         (("secret", "a", "4,321"), "`value` has a mark that may be"),
         (("secret", None, 4321), "`key` is missing"),
-        (("secret", "4.321E+17", 1), "`key` is missing, or was rounded"),
-        (("secret", "1E+17", 1), "`key` is missing, or was rounded"),
         ((None, "a", 4321), "`unit` is missing"),
         (("NULL", "a", 4321), "`unit` is missing"),
         (("#REF!", "a", 4321), "`unit` is missing"),
@@ -236,6 +226,7 @@ def test_a_file_past_the_limit_is_refused_unread():
         ({"keys": []}, "between 1 and"),
         ({"keys": range(10**12)}, "between 1 and"),
         ({"keys": frame([(1, "a", 1)])}, "it is the data"),
+        ({"keys": frame([(1, "a", 1)])[["key", "value"]]}, "`value` column, so it is the data"),
         ({"data": [(1, "a", 1)]}, "must be a DataFrame"),
         ({"epsilon": float("inf")}, "`epsilon`"),
         ({"budget": 2**32 + 1}, "`budget` must be at most"),

@@ -1,4 +1,4 @@
-"""Reads ids and numbers from a column.
+"""Reads text and numbers from a column.
 
 A cell means the same whatever the other rows hold, and whatever type they made a reader give the column. Otherwise one
 unit could change what all the others add. A refusal names the row, and never quotes a cell.
@@ -8,7 +8,7 @@ import contextlib
 import datetime
 import decimal
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,17 +16,17 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_dp.errors import PrivacyError
 from lightning_dp.tables.columns import WHITESPACE
-from lightning_dp.tables.spellings import NOT_AN_ID, PLAIN_NUMBER, POINT_MAY_GROUP, number_readings, plain_id
+from lightning_dp.tables.records import InputError
+from lightning_dp.tables.spellings import PLAIN_NUMBER, POINT_MAY_GROUP, number_readings
 
-MAY_HAVE_A_PLAINER_SPELLING = r"^[0+-]|[.,]0+$|,[0-9]{3}$|[^\x00-\x7f]"
+_PRINTS_ITS_ADDRESS = (object.__str__, object.__repr__)
 _HOLDS_EXACTLY = {"floating": np.float64, "integer": np.int64}
 
 
 @dataclass(frozen=True)
 class Column:
-    """`lines` holds the line of each row in a text file. Other rows are counted from 1."""
+    """The cells of one column, and what a message needs in order to point to one."""
 
     source: str
     name: str
@@ -38,14 +38,23 @@ class Column:
     def of(cls, source: str, name: str, values: Any) -> "Column":
         return cls(source, name, as_arrow(name, values))
 
+    def with_floats_as_text(self) -> "Column":
+        """`distinct_texts` refuses a float that has lost digits. This lets one through."""
+        return replace(self, cells=self.cells.cast(pa.string())) if pa.types.is_floating(self.cells.type) else self
+
     def place(self, row: int) -> str:
-        return f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
+        return place_of(row, self.lines)
 
     def refuse(self, rows: Any, problem: str) -> None:
         """Raise for the first row that the mask selects, if there is one."""
         if (rows := np.asarray(rows)).any():
             where = ", ".join(filter(None, (self.source, self.place(int(rows.argmax())))))
-            raise PrivacyError(f"{where}: `{self.name}` {problem}")
+            raise InputError(f"{where}: `{self.name}` {problem}")
+
+
+def place_of(row: int, lines: np.ndarray | None) -> str:
+    """`lines` holds the line of each row in a text file. Other rows are counted from 1."""
+    return f"row {row + 1}" if lines is None else f"line {lines[row]}"
 
 
 def as_arrow(name: str, values: Any) -> pa.ChunkedArray:
@@ -57,10 +66,10 @@ def as_arrow(name: str, values: Any) -> pa.ChunkedArray:
         return as_arrow(name, values.categories).take(pa.array(values.codes, mask=values.codes < 0))
     if not isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
         if not pd.api.types.is_list_like(values) or isinstance(values, dict):
-            raise PrivacyError(f"`{name}` must be a list, an array or a Series, but is a {type(values).__name__}.")
+            raise InputError(f"`{name}` must be a list, an array or a Series, but is a {type(values).__name__}.")
         values = np.asarray(values) if hasattr(values, "__array__") else np.fromiter(values, object)
     if values.ndim != 1:
-        raise PrivacyError(f"`{name}` must be one column, but has {values.ndim} dimensions.")
+        raise InputError(f"`{name}` must be one column, but has {values.ndim} dimensions.")
     if values.dtype == object and (kind := pd.api.types.infer_dtype(values, skipna=False)) != "string":
         if kind in _HOLDS_EXACTLY:
             with contextlib.suppress(OverflowError):
@@ -78,6 +87,8 @@ def text_of(value: Any) -> str:
     if getattr(value, "ndim", None) == 0 and hasattr(value, "item") and not isinstance(value, np.datetime64):
         return text_of(value.item())
     if not pd.api.types.is_hashable(value) or pd.isna(value) is True:
+        return ""
+    if type(value).__hash__ is object.__hash__ or (type(value).__str__, type(value).__repr__) == _PRINTS_ITS_ADDRESS:
         return ""
     if isinstance(value, float):
         # Past 2⁵³ a float has lost digits, which its exponent then shows.
@@ -103,40 +114,6 @@ def distinct_texts(column: Column) -> tuple[np.ndarray, pa.Array]:
     return encoded.indices.to_numpy(), pc.utf8_trim(texts.cast(pa.large_string()).fill_null(""), WHITESPACE)
 
 
-def read_units(column: Column, case: str | None = None) -> tuple[np.ndarray, pa.Array]:
-    """The index of each row's unit, and the units' ids. `7`, `7.0` and `007` are one unit.
-
-    `case` says whether to "ignore" or "keep" letter case. Without it, ids that differ in nothing else are refused.
-    """
-    rows, texts = distinct_texts(column)
-    column.refuse(
-        _matches(texts, f"(?i)^(?:{NOT_AN_ID.pattern})$")[rows],
-        "is missing, or was rounded to a form like 1.2E+17. Every row needs the full id of its unit.",
-    )
-    unusual = _matches(texts, MAY_HAVE_A_PLAINER_SPELLING)
-    plain = pa.array([plain_id(text) for text in texts.filter(unusual).to_pylist()], texts.type)
-    texts = pc.replace_with_mask(texts, pa.array(unusual), plain)
-    ids = (pc.utf8_lower(texts) if case == "ignore" else texts).dictionary_encode()
-    units = ids.indices.to_numpy()[rows]
-    if case is None:
-        _refuse_two_cases(column, units, ids.dictionary)
-    return units, ids.dictionary
-
-
-def _refuse_two_cases(column: Column, units: np.ndarray, ids: pa.Array) -> None:
-    """Two e-mail addresses would be one person, and two base-62 ids two people. A wrong guess doubles their ε."""
-    if (lower := pc.utf8_lower(ids)).equals(ids) or len((folded := lower.dictionary_encode()).dictionary) == len(ids):
-        return
-    groups = folded.indices.to_numpy()
-    first_rows = np.unique(groups[units], return_index=True)[1][groups[units]]
-    differs = units != units[first_rows]
-    column.refuse(
-        differs,
-        f"differs from {column.place(first_rows[differs.argmax()])} only in letter case. If such ids are one person, "
-        "lower-case them, and if not, number them. In a report, you can set `unit_case` to ignore or keep instead.",
-    )
-
-
 def read_numbers(column: Column, decimal_mark: str | None = None) -> np.ndarray:
     """Finite floats. `decimal_mark` settles text such as 1,234."""
     cells = _decoded(column)
@@ -145,7 +122,7 @@ def read_numbers(column: Column, decimal_mark: str | None = None) -> np.ndarray:
     else:
         kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
         if len(cells) and not any(is_kind(cells.type) for is_kind in kinds):
-            raise PrivacyError(f"`{column.name}` holds {cells.type}, and must hold numbers.")
+            raise InputError(f"`{column.name}` holds {cells.type}, and must hold numbers.")
         values = cells.cast(pa.float64(), safe=False).to_numpy()
     column.refuse(np.isnan(values), "is missing, or is not a number. Give a number, or remove the row.")
     column.refuse(np.isinf(values), "is infinite, or overflows a float. Give a smaller number, or remove the row.")
@@ -155,7 +132,7 @@ def read_numbers(column: Column, decimal_mark: str | None = None) -> np.ndarray:
 def _parse(column: Column, decimal_mark: str | None) -> np.ndarray:
     rows, texts = distinct_texts(column)
     texts = pc.utf8_lower(pc.utf8_normalize(texts, "NFKC"))
-    plain = _matches(texts, PLAIN_NUMBER) & ~_matches(texts, POINT_MAY_GROUP)
+    plain = matches(texts, PLAIN_NUMBER) & ~matches(texts, POINT_MAY_GROUP)
     with_point = np.array(pc.if_else(plain, texts, "nan").cast(pa.float64()))
     with_comma = with_point.copy()
     if not plain.all():
@@ -166,7 +143,7 @@ def _parse(column: Column, decimal_mark: str | None) -> np.ndarray:
     if decimal_mark is None:
         # Semicolons and other rows can cast doubt on 1.234, and so cause a refusal. They never change a reading.
         suggests_commas = column.separator == ";" or (comma & ~point).any()
-        doubtful = point & comma & (with_point != with_comma) & (_matches(texts, ",") | suggests_commas)
+        doubtful = point & comma & (with_point != with_comma) & (matches(texts, ",") | suggests_commas)
         column.refuse(doubtful[rows], "has a mark that may be for decimals or for thousands. Set `decimal` to . or ,")
     return np.where(comma & (~point | (decimal_mark == ",")), with_comma, with_point)[rows]
 
@@ -179,7 +156,7 @@ def _decoded(column: Column) -> pa.ChunkedArray:
         is_from_pandas = cells.type.extension_name.startswith("pandas.")
         cells = as_arrow(column.name, list(cells.to_pandas()) if is_from_pandas else cells.to_pylist())
     if pa.types.is_nested(cells.type):
-        raise PrivacyError(f"`{column.name}` holds {cells.type}, and must hold one number or text in each row.")
+        raise InputError(f"`{column.name}` holds {cells.type}, and must hold one number or text in each row.")
     is_textual = pa.types.is_null(cells.type) or pa.types.is_string_view(cells.type)
     return cells.cast(pa.large_string()) if is_textual else cells
 
@@ -188,5 +165,5 @@ def _is_text(cells: pa.Array | pa.ChunkedArray) -> bool:
     return pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
 
 
-def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
+def matches(texts: pa.Array, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)

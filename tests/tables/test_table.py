@@ -1,7 +1,9 @@
 import pytest
 
-from lightning_dp.recipes import tables
-from lightning_dp.recipes.errors import RecipeError
+from lightning_dp.tables.records import InputError
+from lightning_dp.tables.table import read_table
+
+MAX_BYTES = 200_000_000
 
 
 @pytest.fixture
@@ -9,7 +11,8 @@ def read(tmp_path):
     def read(content):
         path = tmp_path / "table.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [row.cells for row in tables.read_table(path, [("id_code", "grade")], optional=["site"])]
+        table = read_table(path, [("id_code", "grade")], MAX_BYTES, errors="backslashreplace")
+        return [row.cells for row in table.rows(["id_code", "grade", "site"])]
 
     return read
 
@@ -36,20 +39,20 @@ def test_a_table_reads_the_same_however_it_was_saved(read, content):
         ("", "It is empty"),
         ("id,grade\n1,2\n", r"no header with the columns \(id_code, grade\)"),
         ("id_code,grade\n1,2\n".encode("utf-16"), "Save it as CSV UTF-8"),
-        ("id_code,grade,Grade\n1,2,3\n", "line 1: more than one column is named `grade`"),
+        ("id_code,grade,Grade\n1,2,3\n", "columns named `grade` and `Grade`"),
         ("title\nid_code,grade\n\n1,2,5\n", "line 4: the row has 3 cells"),
         ('id_code,grade\n1,2\n"2,3\n3,4\n', "line 3: .*stray quote"),
         ('id_code,grade,note\n1,2,"a\n2,3,b\n3,4,c"\n', "line 2: a quote opens here"),
     ],
 )
 def test_an_ambiguous_table_is_refused_with_its_cause(read, content, message):
-    with pytest.raises(RecipeError, match=message):
+    with pytest.raises(InputError, match=message):
         read(content)
 
 
 def test_a_table_past_the_limit_is_refused_unread(tmp_path):
     path = tmp_path / "huge.csv"
     with path.open("wb") as file:
-        file.truncate(tables.MAX_BYTES + 1)
-    with pytest.raises(RecipeError, match="the limit for a table is 200 MB"):
-        next(tables.read_table(path, [["id"]]))
+        file.truncate(MAX_BYTES + 1)
+    with pytest.raises(InputError, match="the limit for a table is 200 MB"):
+        read_table(path, [["id"]], MAX_BYTES)
