@@ -5,6 +5,7 @@ from collections.abc import Collection
 from lightning_dp.tables.records import InputError, column_key
 from lightning_dp.tables.table import Table
 
+_DATAFRAME_INDEX = ("", "unnamed0", "indexlevel0")
 WRITE_IT_BEFOREHAND = "The list is published without noise: make it from a public source, without looking at the data."
 
 
@@ -19,7 +20,7 @@ def refuse_extract(
         private: Columns that only the data has, such as its units and its values.
         data_header: All the columns of the data. A list that adds only these to the expected ones was cut from it.
     """
-    usual = {"", *map(column_key, expected)}
+    usual = {*_DATAFRAME_INDEX, *map(column_key, expected)}
     further = [name for name in listing.header if column_key(name) not in usual]
     telling = [name for name in further if column_key(name) in map(column_key, private)]
     if not telling and set(map(column_key, further)) <= set(map(column_key, data_header)):

@@ -19,7 +19,7 @@ from lightning_dp.errors import PrivacyError
 from lightning_dp.summaries.noise import Noise
 from lightning_dp.summaries.sources import is_table, read_source
 from lightning_dp.tables.cells import Column, distinct_texts, text_of
-from lightning_dp.tables.spellings import DATE, date_layout, number_readings, plain_date, plain_id
+from lightning_dp.tables.spellings import DATE, clear_day, date_layout, number_readings, plain_date, plain_id
 from lightning_dp.tables.table import Table
 
 MAX_KEYS = 1_000_000
@@ -87,8 +87,11 @@ class Keys:
         if text.startswith("0x"):  # bytes, which is how SAS, HDF5 and older Parquet files hold text
             with contextlib.suppress(ValueError):
                 return self._as_written.get(bytes.fromhex(text[2:]).decode().strip(), UNDECLARED)
+        if self._is_unlike_date(plain):
+            day = clear_day(plain)
+            return self._as_plain.get(day, UNDECLARED) if day and date_layout(day) in self._layouts else _OTHER_FORM
         is_rewritten = _ROUNDED.fullmatch(plain) or not self._meanings.isdisjoint(_loose_meanings(plain))
-        return _OTHER_FORM if is_rewritten or self._is_unlike_date(plain) else UNDECLARED
+        return _OTHER_FORM if is_rewritten else UNDECLARED
 
     def _is_unlike_date(self, plain: str) -> bool:
         may_be_a_date = _DAY_AND_MONTH.fullmatch(plain) or _DATE_AS_NUMBER.fullmatch(plain)

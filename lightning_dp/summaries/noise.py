@@ -43,23 +43,25 @@ class Noise:
     def distribution(self) -> DiscreteLaplace | DiscreteGaussian:
         return DISTRIBUTIONS[self.mechanism](_calibrated_scale(self))
 
-    def release(self, totals: np.ndarray, ledger: DatasetLedger | None, kind: str, description: str) -> list[int]:
+    def release(
+        self, totals: np.ndarray, ledger: DatasetLedger | None, kind: str, description: str, unit: str
+    ) -> list[int]:
         """Charge the ledger, and only then add independent noise to every total."""
         measurement = _measurement(self.mechanism, self.distribution.scale)
         if ledger is not None:
-            ledger.charge(self.epsilon, self.delta, kind=kind, description=description)
+            ledger.charge(self.epsilon, self.delta, kind=kind, description=description, unit=unit)
         return measurement(totals)
 
     def sample(self, count: int) -> np.ndarray:
         """Noise alone, which costs nothing."""
-        return np.array(self.release(np.zeros(count, np.int64), None, "", ""))
+        return np.array(_measurement(self.mechanism, self.distribution.scale)(np.zeros(count, np.int64)))
 
-    def open_ledger(self, ledger: LedgerLike) -> DatasetLedger | None:
+    def open_ledger(self, ledger: LedgerLike, unit: str) -> DatasetLedger | None:
         """Refuse a release that cannot be paid for before any data is read."""
         if ledger is None:
             return None
         opened = ledger if isinstance(ledger, DatasetLedger) else DatasetLedger(ledger)
-        opened.require(self.epsilon, self.delta)
+        opened.require(self.epsilon, self.delta, unit=unit)
         return opened
 
 

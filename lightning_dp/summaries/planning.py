@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from lightning_dp.data.public_lists import refuse_extract
 from lightning_dp.errors import PrivacyError, require_number
 from lightning_dp.summaries.bounding import DEFAULT_BUDGET, checked_budget
 from lightning_dp.summaries.keys import Keys
@@ -137,6 +138,7 @@ def plan_summary(
 def _read_expected(expected: Any, decimal: str | None) -> dict[str, float]:
     if is_table(expected):
         source = read_source(expected, "expected", ["key", "expected"])
+        refuse_extract(source, ["key", "expected"], ["unit"])
         keys, column = source.column("key"), source.column("expected")
     else:
         by_key = dict(expected.items()) if isinstance(expected, Mapping | pd.Series) else None

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_dp.accounting.units import PERSON
 from lightning_dp.data.ids import UnitCase, read_units
 from lightning_dp.data.public_lists import refuse_extract
 from lightning_dp.errors import PrivacyError, require_choice, require_number
@@ -55,7 +56,7 @@ def summary_report(
     confidence = require_number("confidence", confidence, above=0, below=1)
     require_choice("unit_case", unit_case, (None, "ignore", "keep"))
     check_decimal(decimal, data)
-    dataset_ledger = noise.open_ledger(ledger)
+    dataset_ledger = noise.open_ledger(ledger, PERSON)
     declared = keys if isinstance(keys, Keys) else Keys.read(keys, key_column, unit_column)
 
     names = [unit_column, key_column, *scales]
@@ -78,7 +79,7 @@ def summary_report(
         noise.sensitivity,
     )
     description = f"{', '.join(scales)} by {len(declared.names):,} declared keys, {mechanism.title()} noise"
-    noised = noise.release(totals, dataset_ledger, "summary", description)
+    noised = noise.release(totals, dataset_ledger, "summary", description, PERSON)
     return SummaryReport(declared, scales, noised, noise, confidence)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_scalar
 
+from lightning_dp.accounting.units import PERSON, ROW
 from lightning_dp.data.ids import UnitCase, read_units
 from lightning_dp.errors import PrivacyError, require_number
 from lightning_dp.summaries.bounding import checked_budget
@@ -67,7 +68,7 @@ def private_count(
     noise = Noise.checked(mechanism, epsilon, delta, limit)
     counted = _counted(rows)
     total = np.minimum(np.bincount(_owners(units, unit_case, len(counted))[counted]), limit).sum()
-    (count,), reach = _release(noise, [total], confidence, ledger, "count")
+    (count,), reach = _release(noise, [total], confidence, ledger, units, "count")
     return Estimate(count, count - reach, count + reach, noise.distribution.std, confidence, noise.epsilon, noise.delta)
 
 
@@ -90,7 +91,7 @@ def private_sum(
     noise = Noise.checked(mechanism, epsilon, delta, math.ceil(largest / step))
     totals, _ = _unit_totals(values, units, unit_case)
     steps = np.rint(np.clip(totals, low, high) / step).astype(np.int64)
-    (total,), reach = _release(noise, [steps.sum()], confidence, ledger, f"sum within [{low:g}, {high:g}]")
+    (total,), reach = _release(noise, [steps.sum()], confidence, ledger, units, f"sum within [{low:g}, {high:g}]")
     figures = (total, total - reach, total + reach, noise.distribution.std)
     value, lowest, highest, std = (number * step for number in figures)
     return Estimate(value, lowest, highest, std, confidence, noise.epsilon, noise.delta)
@@ -119,7 +120,9 @@ def private_average(
     fractions = (np.clip(totals / counts, low, high) - low) / (high - low)
     steps = np.rint(fractions * noise.sensitivity).astype(np.int64)
     distances = [steps.sum(), (noise.sensitivity - steps).sum()]
-    (above_low, below_high), reach = _release(noise, distances, confidence, ledger, f"average in [{low:g}, {high:g}]")
+    (above_low, below_high), reach = _release(
+        noise, distances, confidence, ledger, units, f"average in [{low:g}, {high:g}]"
+    )
 
     # At the true fraction f, above_low − f·size is (1 − f)·X − f·Y for two draws, which is no wider than one draw.
     if (size := above_low + below_high) > 0:
@@ -132,12 +135,14 @@ def private_average(
 
 
 def _release(
-    noise: Noise, totals: Sequence[int], confidence: float, ledger: LedgerLike, what: str
+    noise: Noise, totals: Sequence[int], confidence: float, ledger: LedgerLike, units: Any, what: str
 ) -> tuple[list[int], int]:
     """The noised totals, and how far their intervals reach."""
     reach = margin(noise.distribution.tail, require_number("confidence", confidence, above=0, below=1))
     description = f"{what}, {noise.mechanism.title()} noise"
-    return noise.release(np.array(totals, np.int64), noise.open_ledger(ledger), "statistic", description), reach
+    unit = ROW if units is None else PERSON
+    opened = noise.open_ledger(ledger, unit)
+    return noise.release(np.array(totals, np.int64), opened, "statistic", description, unit), reach
 
 
 def _checked_bounds(bounds: tuple[float, float]) -> tuple[float, float]:

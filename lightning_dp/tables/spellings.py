@@ -1,5 +1,7 @@
 """The ways in which one number, or one id, gets written."""
 
+import contextlib
+import datetime
 import math
 import re
 import unicodedata
@@ -23,6 +25,8 @@ _DAY = (
 _TIME = r"\d\d?:\d\d[-+:.\d]*( ?(am|pm|z|utc))?"
 #: A day, a month, a time of day, or a day with its time.
 DATE = re.compile(rf"({_DAY})([ t]{_TIME})?|{_TIME}", re.ASCII | re.IGNORECASE)
+_CLEAR_DAY_FORMATS = ("%Y%m%d", "%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
+_SPREADSHEET_DAY_ZERO = datetime.date(1899, 12, 30)
 
 
 def number_readings(word: str) -> tuple[float, float]:
@@ -52,6 +56,17 @@ def plain_date(date: str) -> str:
     date = re.sub(r" 0?0:00(:00(\.0+)?)?(z|\+00:?00)?$", "", date)
     date = re.sub(r"(?<=\d:\d\d):00$", "", date)
     return re.sub(r"(?<![\d:])0(?=\d\b)", "", re.sub("[/.]", "-", date))
+
+
+def clear_day(text: str) -> str | None:
+    """The plain date for 45413, 20240501 or 1-May-24. None where day and month could be swapped, as in 5/1/2024."""
+    if re.fullmatch("[0-9]{5}", text):
+        return plain_date(str(_SPREADSHEET_DAY_ZERO + datetime.timedelta(int(text))))
+    if re.fullmatch("(19|20)[0-9]{6}|.*[a-z].*", text):
+        for layout in _CLEAR_DAY_FORMATS:
+            with contextlib.suppress(ValueError):
+                return plain_date(str(datetime.datetime.strptime(text, layout).date()))
+    return None
 
 
 def date_layout(date: str) -> str:

@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 def read_public_catalogue(path: Path, ratings: Ratings, columns: Columns) -> dict[str, Entry]:
     """The catalogue goes into the checkpoint as it is, so one that shows signs of coming from `ratings` is refused."""
-    catalogue = read_catalogue(path, [columns.user] if columns.user else USER_COLUMNS, ratings.header)
+    catalogue = read_catalogue(path, [*USER_COLUMNS, columns.user or "user"], ratings.header)
     if set(catalogue.values()) == {Entry(frozenset(), None)}:
         pairs = pd.DataFrame({"item": ratings.items.map(plain_id, na_action=None), "person": ratings.people})
         raters = pairs.groupby("item", observed=True)["person"].nunique()

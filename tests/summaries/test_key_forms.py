@@ -7,9 +7,7 @@ from lightning_dp import DatasetLedger, PrivacyError, summary_report
 from tests.summaries.exact import frame, totals
 
 REWRITTEN = [
-    *[(key, "2024-05-01") for key in ("5/1/2024", "01.05.24", "1-May-24", "May 1, 2024", "2024-05-01 13:00")],
-    ("45413", "2024-05-01"),
-    ("20240501", "2024-05-01"),
+    *[(key, "2024-05-01") for key in ("5/1/2024", "01.05.24", "2024-05-01 13:00", "45413.5")],
     ("May-24", "2024-05"),
     ("2024-05-01", "2024-05"),
     ("10-Jan", "1-10"),
@@ -23,6 +21,7 @@ REWRITTEN = [
     (True, 1),
     ("north_east", "North East"),
 ]
+CLEAR_DAYS = ["45413", "20240501", "01-May-24", "1 May 2024", "May 1, 2024"]
 
 
 def rows(key, units):
@@ -42,6 +41,7 @@ def is_refused(data, keys, epsilon):
     [
         *[(key, [declared]) for key, declared in REWRITTEN],
         *[(declared, [key]) for key, declared in REWRITTEN if key != "2-Sep"],
+        *[("2024-05-01", [key]) for key in CLEAR_DAYS],
         ("07", [7, "007"]),
         ("4.321E+17", ["a"]),
     ],
@@ -59,6 +59,7 @@ def test_a_column_in_another_form_is_refused_but_one_unit_cannot_cause_that(key,
     ("key", "declared"),
     [
         ("2023-12-31", "2024-05-01"),
+        ("45414", "2024-05-01"),
         ("south", "north"),
         ("21-30", "1-10"),
         ("101-200", "1-10"),
@@ -71,6 +72,11 @@ def test_a_column_in_another_form_is_refused_but_one_unit_cannot_cause_that(key,
 )
 def test_other_keys_are_dropped_however_many_units_have_them(key, declared):
     assert totals(rows(key, 100), [declared]) == [0]
+
+
+@pytest.mark.parametrize("key", CLEAR_DAYS)
+def test_a_day_that_can_be_read_in_one_way_only_is_matched(key):
+    assert totals(rows(key, 3), ["2024-01-05", "2024-05-01"]) == [0, 3]
 
 
 def test_a_unit_enters_the_check_or_the_totals_and_never_both():

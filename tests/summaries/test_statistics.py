@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lightning_dp import DatasetLedger, PrivacyError, private_average, private_count, private_sum
+from lightning_dp import DatasetLedger, PrivacyError, private_average, private_count, private_sum, summary_report
 from lightning_dp.summaries import noise
 from tests.summaries.exact import NO_NOISE
 
@@ -61,6 +61,19 @@ def test_an_average_of_nothing_is_a_number_within_the_bounds():
     for _ in range(20):
         estimate = private_average([], (2, 5), 1)
         assert 2 <= estimate.low <= float(estimate) <= estimate.high <= 5
+
+
+def test_a_ledger_does_not_add_epsilon_for_each_row_to_epsilon_for_each_person():
+    people, rows = (DatasetLedger.create(name, 9) for name in ("people.json", "rows.json"))
+    table = {"unit": [1], "key": ["a"], "value": [1]}
+    summary_report(table, ["a"], 1, ledger=people)
+    private_sum([1], (0, 1), 1, units=["ann"], ledger=people)
+    private_count([1], 1, ledger=rows)
+    with pytest.raises(PrivacyError, match="for each person, and this release for each row"):
+        private_average([1], (0, 1), 1, ledger=people)
+    with pytest.raises(PrivacyError, match="for each row, and this release for each person"):
+        summary_report(table, ["a"], 1, ledger=rows)
+    assert (people.spent.epsilon, rows.spent.epsilon) == (2, 1)
 
 
 def test_the_ledger_is_charged_before_the_noise_is_drawn(monkeypatch):
