@@ -5,9 +5,10 @@ turn their joint contribution around, which moves a sum by twice the bound. So s
 joined, and whatever is in doubt is refused. A refusal names the row, and never quotes an id.
 """
 
+import itertools
 import re
 import unicodedata
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -57,6 +58,16 @@ def read_units(column: Column, case: UnitCase = None) -> tuple[np.ndarray, pa.Ar
     return units, ids.dictionary
 
 
+def number_ids(ids: Any, case: UnitCase) -> np.ndarray:
+    """As `read_units`, for a list or an array of ids, which may be tuples."""
+    if not len(ids) or not all(isinstance(value, tuple) for value in ids):
+        return read_units(_IndexedColumn.of("", "ids", ids), case)[0]
+    # An id of several parts, such as a clinic and its patient number, is the same where every part is.
+    parts = [number_ids(part, case).tolist() for part in itertools.zip_longest(*ids)]
+    numbers: dict[tuple[int, ...], int] = {}
+    return np.array([numbers.setdefault(whole, len(numbers)) for whole in zip(*parts, strict=True)])
+
+
 def group_by_id(column: Column) -> tuple[np.ndarray, pa.Array]:
     """As `read_units`, where no ε rests on the ids, as in a split. Letter case is ignored, and nothing is refused."""
     rows, texts = distinct_texts(column.with_floats_as_text())
@@ -70,6 +81,11 @@ def read_item_ids(column: Column) -> tuple[np.ndarray, pa.Array]:
     column.refuse(matches(texts, f"(?i)^({_MISSING})$")[rows], _IS_MISSING)
     column.refuse(matches(texts, f"(?i)^({_ROUNDED})$")[rows], _IS_ROUNDED)
     return rows, texts
+
+
+class _IndexedColumn(Column):
+    def place(self, row: int) -> str:
+        return f"{self.name}[{row}]"
 
 
 def _plainest(texts: pa.Array) -> pa.Array:

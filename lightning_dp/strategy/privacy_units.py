@@ -1,14 +1,14 @@
-import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_dp.data.ids import UnitCase, read_units
 from lightning_dp.errors import PrivacyError, require_integer, suggests_arguments
-from lightning_dp.tables.cells import Column
+
+if TYPE_CHECKING:
+    from lightning_dp.data.ids import UnitCase
 
 
 class PrivacyUnits(Dataset):
@@ -34,7 +34,7 @@ class PrivacyUnits(Dataset):
         ids: Any,
         name: str = "patient",
         max_rows_per_unit: int | None = None,
-        unit_case: UnitCase = None,
+        unit_case: "UnitCase" = None,
     ) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, PrivacyUnits):
             raise PrivacyError("`dataset` must be a dataset of rows, with `__len__` and `__getitem__`.")
@@ -59,21 +59,11 @@ class PrivacyUnits(Dataset):
         return [row for unit in units for row in self[unit]]
 
 
-class _Ids(Column):
-    def place(self, row: int) -> str:
-        return f"ids[{row}]"
-
-
-def _numbered(ids: Any, rows: int, case: UnitCase) -> np.ndarray:
+def _numbered(ids: Any, rows: int, case: "UnitCase") -> np.ndarray:
     """Each row's unit, numbered in order of first appearance."""
+    from lightning_dp.data.ids import number_ids  # It needs pandas, which a run without units need not wait for.
+
     is_sequence = isinstance(ids, Sequence) or (hasattr(ids, "__array__") and getattr(ids, "ndim", 1) > 0)
     if isinstance(ids, str) or not is_sequence or len(ids) != rows:
         raise PrivacyError(f"`ids` must be a sequence with one id for each of the dataset's {rows:,} rows.")
-    if isinstance(ids, Tensor):
-        ids = ids.numpy(force=True)
-    if not rows or not all(isinstance(value, tuple) for value in ids):
-        return read_units(_Ids.of("", "ids", ids), case)[0]
-    # An id of several parts, such as a clinic and its patient number, is the same where every part is.
-    parts = [_numbered(part, rows, case).tolist() for part in itertools.zip_longest(*ids)]
-    numbers: dict[tuple[int, ...], int] = {}
-    return np.array([numbers.setdefault(whole, len(numbers)) for whole in zip(*parts, strict=True)])
+    return number_ids(ids.numpy(force=True) if isinstance(ids, Tensor) else ids, case)

@@ -75,6 +75,8 @@ def as_arrow(name: str, values: Any) -> pa.ChunkedArray:
             with contextlib.suppress(OverflowError):
                 return pa.chunked_array([np.array(list(values), _HOLDS_EXACTLY[kind])])
         values = pa.array([text_of(value) for value in values], pa.large_string())
+    elif isinstance(values.dtype, np.dtype) and not values.dtype.isnative:  # HDF5 and FITS files may be big-endian.
+        values = values.astype(values.dtype.newbyteorder())
     return pa.chunked_array(pa.array(values, from_pandas=True))
 
 

@@ -97,6 +97,7 @@ def test_long_ids_that_a_spreadsheet_filled_with_zeros_are_refused(count_people)
 
 def test_ids_may_be_objects_and_may_have_parts():
     assert in_privacy_units([uuid.UUID(int=1), uuid.UUID(int=2), uuid.UUID(int=1)]) == 2
+    assert in_privacy_units(np.array([1, 2, 1], ">i4")) == 2
     assert in_privacy_units([("a", 7), ("a", np.int64(7)), ("a", "007"), ("b", 7)]) == 2
     for ids in ([object(), object()], [("a", 1), ("a", None)], np.float32([2**24, 1])):
         with pytest.raises(PrivacyError, match=r"ids\[\d\]"):
