@@ -129,7 +129,7 @@ class _Collector:
         def deliver(form: Form) -> None:
             if not sources:
                 return
-            placed = form if operations <= _COPIES else _place(form, weight) if operations <= _VIEWS else None
+            placed = _on_parameter(form, weight, operations)
             if placed is None:
                 self._computed.append((weight, sources, form))
                 return
@@ -175,6 +175,15 @@ def _ancestry(weight: Tensor) -> tuple[list[Tensor], set[str]]:
     return leaves, operations
 
 
+def _on_parameter(form: Form, weight: Tensor, operations: set[str]) -> Form | None:
+    """A weight's gradient as that of the parameter behind it, where that takes no arithmetic."""
+    if weight.is_complex():  # even a plain cast drops the gradient's imaginary part on the way back
+        return None
+    if operations <= _COPIES:
+        return form
+    return _place(form, weight) if operations <= _VIEWS else None
+
+
 def _place(form: Form, view: Tensor) -> Form | None:
     """Carry the gradient of a matrix's transpose, or of a run of its rows, over to the matrix."""
     matrix = view_base(view)
@@ -196,6 +205,6 @@ def _pull_back(weight: Tensor, sources: list[Tensor], form: Form) -> list[Form]:
         return torch.autograd.grad(weight, sources, gradient, retain_graph=True, materialize_grads=True)
 
     each = form.written_out().to(weight.dtype)
-    if weight.numel() == 1:
+    if weight.numel() == 1 and not weight.is_complex():
         return [Scaled(each.reshape(-1), direction) for direction in pull(torch.ones_like(weight))]
     return [Dense(gradient) for gradient in torch.vmap(pull)(each)]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_dp.gradients.forms import Rows
-from lightning_dp.gradients.rules.registry import all_shared, decomposition, rule
+from lightning_dp.gradients.rules.registry import decomposition, real_and_shared, rule
 from lightning_dp.gradients.tape import Tape
 from lightning_dp.gradients.torch_internals import is_mapped, reshaped_alone
 
@@ -21,7 +21,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     **_: Any,
 ) -> Any:
-    if not all_shared(weight):
+    if not real_and_shared(weight):
         return NotImplemented
     whole, size, table_rows = tape.whole(input), tape.size, len(weight)
 
@@ -41,7 +41,7 @@ def embedding(
 
 @rule(Tensor.__getitem__)
 def indexed_table(tape: Tape, table: Tensor, ids: Any) -> Any:
-    is_look_up = type(ids) is Tensor and ids.dtype in (torch.int32, torch.int64) and all_shared(table)
+    is_look_up = type(ids) is Tensor and ids.dtype in (torch.int32, torch.int64) and real_and_shared(table)
     if not is_look_up or not table.requires_grad or not is_mapped(ids):
         return NotImplemented
     whole = tape.whole(ids)

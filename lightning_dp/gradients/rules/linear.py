@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_dp.gradients.arithmetic import precise_dtype, prefers_onednn, product
 from lightning_dp.gradients.forms import Dense, Outer
-from lightning_dp.gradients.rules.registry import all_shared, autocast, detached, rule
+from lightning_dp.gradients.rules.registry import autocast, detached, real_and_shared, rule
 from lightning_dp.gradients.tape import Tape
 from lightning_dp.gradients.torch_internals import is_mapped, reshaped_alone
 
@@ -46,7 +46,7 @@ def whole_linear(tape: Tape, inputs: Tensor, weight: Tensor, bias: Tensor | None
 
 @rule(F.linear)
 def linear(tape: Tape, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if not all_shared(weight, bias) or weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+    if not real_and_shared(weight, bias) or weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return NotImplemented
     return tape.mapped(whole_linear(tape, tape.whole(input), weight, bias))
 
@@ -55,12 +55,12 @@ def linear(tape: Tape, input: Tensor, weight: Tensor, bias: Tensor | None = None
 def matmul(tape: Tape, input: Tensor, other: Tensor | None = None, **unusual: Any) -> Any:
     if unusual or other is None:
         return NotImplemented
-    if is_mapped(input) and all_shared(other) and other.dim() == 2:
+    if is_mapped(input) and real_and_shared(other) and other.dim() == 2:
         return linear(tape, input, other.T)
     if is_mapped(other) and min(input.dim(), other.dim()) >= 2:
         if is_mapped(input):
             return tape.mapped(torch.matmul(*aligned(tape, input, other)))
-        if input.dim() == 2:
+        if input.dim() == 2 and real_and_shared(input):
             return tape.mapped(whole_linear(tape, tape.whole(other).mT, input, None).mT)
     return NotImplemented
 

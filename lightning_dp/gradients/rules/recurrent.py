@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_dp.gradients.rules.linear import whole_linear
-from lightning_dp.gradients.rules.registry import RULES, all_shared
+from lightning_dp.gradients.rules.registry import RULES, real_and_shared
 from lightning_dp.gradients.tape import Tape
 
 #: The next state, from the projected input, the projected hidden vector and the state.
@@ -37,7 +37,7 @@ def _whole_state(tape: Tape, state: Tensor | Sequence[Tensor]) -> list[Tensor]:
 
 
 def _one_step(cell: Cell, tape: Tape, input: Tensor, state: Any, *weights: Any) -> Any:
-    if not all_shared(*weights):
+    if not real_and_shared(*weights):
         return NotImplemented
     (input_weight, hidden_weight), (input_bias, hidden_bias) = weights[:2], (*weights[2:], None, None)[:2]
     state = _whole_state(tape, state)
@@ -69,7 +69,7 @@ def _all_steps(cell: Cell, tape: Tape, input: Tensor, *arguments: Any) -> Any:
     else:
         initial, weights, has_bias, layers, dropout, training, bidirectional, batch_first = arguments
         hidden = tape.whole(input).transpose(1, 2) if batch_first else tape.whole(input)
-    if not all_shared(*weights):
+    if not real_and_shared(*weights):
         return NotImplemented
     directions, initial, finals = 1 + bidirectional, _whole_state(tape, initial), []
     count = len(weights) // (layers * directions)

@@ -38,6 +38,11 @@ def all_shared(*weights: Tensor | None) -> bool:
     return not any(weight is not None and is_mapped(weight) for weight in weights)
 
 
+def real_and_shared(*weights: Tensor | None) -> bool:
+    """Forms hold real numbers. A complex weight's gradient needs conjugates, so autograd has to work it out."""
+    return all_shared(*weights) and not any(weight is not None and weight.is_complex() for weight in weights)
+
+
 def detached(weight: Any) -> Any:
     return None if weight is None else weight.detach()
 
