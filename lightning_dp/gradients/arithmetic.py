@@ -10,6 +10,8 @@ from lightning_dp.gradients.torch_internals import onednn_product
 
 # torch adds up a CPU norm in a few running sums, which lose accuracy beyond about this many terms.
 _NORM_BLOCK = 4096
+# It keeps at least eight of them, and an accelerator adds up in a tree. No term passes through more additions.
+_DEEPEST_REDUCTION = _NORM_BLOCK // 8
 # Below this many multiplications, oneDNN's set-up costs more than its kernel saves.
 _ONEDNN_WORK = 1 << 22
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -44,11 +46,18 @@ def ieee_float32() -> Iterator[None]:
 def squared_norms(rows: Tensor) -> Tensor:
     """Of each row of a matrix, in at least float32."""
     dtype, width = precise_dtype(rows.dtype), rows.shape[1]
+    if rows.is_cpu and rows.stride(1) != 1:  # torch would keep a single running sum
+        rows = rows.contiguous()
     if width <= _NORM_BLOCK or not rows.is_cpu:
         return torch.linalg.vector_norm(rows, dim=1, dtype=dtype).square()
     even = width - width % _NORM_BLOCK
     blocks = torch.linalg.vector_norm(rows[:, :even].unflatten(1, (-1, _NORM_BLOCK)), dim=2, dtype=dtype)
     return blocks.square().sum(1) + squared_norms(rows[:, even:])
+
+
+def reduction_depth(terms: int) -> int:
+    """The most operations that a term passes through in `squared_norms`, or in torch's `sum` of products."""
+    return min(terms, _DEEPEST_REDUCTION) + 4
 
 
 def prefers_onednn(left: Tensor, right: Tensor) -> bool:

@@ -8,13 +8,18 @@ import torch
 from torch import Tensor
 
 from lightning_dp.gradients.arithmetic import ieee_float32, precise, precise_dtype, squared_norms
-from lightning_dp.gradients.forms import Dense, Factors, Form, Norms
+from lightning_dp.gradients.forms import Dense, Factors, Form
+from lightning_dp.gradients.rounding import Norms
 from lightning_dp.gradients.torch_internals import add_each, storage_users
 
-#: A computed squared norm may fall short by this share of itself, or of C² if that is more.
+#: What one example adds may be longer than C by this share, which the noise covers.
 TOLERANCE = 1e-4
-#: The rounding error of a sum that can cancel, in machine epsilons times the size of its terms.
-_ROUNDING = 8
+# In a squared norm that leaves 2·10⁻⁴. Plain sums of squares take up to 0.7·10⁻⁴ of it, and sums that cancel the rest.
+_COVERED = 1.3e-4
+# The CPU writes a gradient out if rounding could hide more than this share of its squared norm.
+_MOST_DOUBT = 0.05
+# If its terms cancel by more than this factor, any error beyond what is covered has it written out.
+_MOST_CANCELLATION = 100
 _ALIGNMENT = 16
 _SHORT = 1 << 19
 
@@ -107,12 +112,14 @@ class ClippedSum:
         bound = self.bound[:, None]
         squared, error = self.squared_norms(gradients, size)
         least = bound.square() if self._stability is None else self._stability**2
-        error = (error - TOLERANCE * squared.clamp(min=least)).clamp_(min=0)
+        scale = squared.clamp(min=least)
+        # The noise covers small errors. Whatever rounding could hide beyond that is clipped as well.
+        error = (error - _COVERED * scale).clamp_(min=0)
         upper = (squared + error).sqrt_()
         finite = upper.isfinite().all(0)
         if self.can_look:
             # Looking at the norms is free here, so doubtful examples are written out and clipped exactly.
-            trusted = finite & (error == 0).all(0)
+            trusted = finite & ~self._doubtful(gradients, error, scale)
             if present is not None or not trusted.all():
                 present = torch.ones_like(trusted) if present is None else present
                 for row in (present & ~trusted).nonzero().flatten().tolist():
@@ -124,7 +131,7 @@ class ClippedSum:
                 upper = upper[:, rows]
             factors, present = self._factors(upper), None
         else:
-            # On an accelerator it would stall the queue, so they are clipped by the upper bound.
+            # On an accelerator it would stall the queue, so even they are clipped by the upper bound.
             factors = self._factors(upper).where(finite if present is None else finite & present, 0)
             upper = upper.where(finite, 0)
         centred = (upper <= bound).to(self._dtype) - 0.5
@@ -155,10 +162,21 @@ class ClippedSum:
         return groups if all(group.norm < math.inf for group in groups) else [Measured({}, 1.0, 0.0)] * len(groups)
 
     def squared_norms(self, gradients: list[Gradient], size: int) -> tuple[Tensor, Tensor]:
-        """Each [group, example]'s squared norm, and how far rounding may have lowered it."""
+        """Each [group, example]'s squared norm, and the most by which that of what gets added can exceed it."""
         norms = [self._total_norms(group, size) for group in self._by_group((g.parameter, g) for g in gradients)]
         squared, error = map(torch.stack, zip(*norms, strict=True))
         return squared, error
+
+    def _doubtful(self, gradients: list[Gradient], error: Tensor, scale: Tensor) -> Tensor:
+        """The examples that are worth writing out. A long sequence has some error too, but loses little to it."""
+        if not error.any():
+            return error.new_zeros(error.shape[1], dtype=torch.bool)
+        uncancelled = torch.zeros_like(error)
+        for parameter, _, norms in gradients:
+            if norms is not None and norms.uncancelled is not None:
+                uncancelled[self.group_of[parameter]] += norms.uncancelled
+        cancels = (error > 0) & (uncancelled > _MOST_CANCELLATION * scale)
+        return (cancels | (error > _MOST_DOUBT * scale)).any(0)
 
     def _by_group(self, items: Iterable[tuple[Tensor, Item]]) -> list[list[Item]]:
         groups: list[list[Item]] = [[] for _ in range(len(self.bound))]
@@ -184,11 +202,20 @@ class ClippedSum:
         zero = self.flat.new_zeros(size)
         norms = [g.norms for g in gradients if g.norms is not None]
         norms += [_short_vectors(gradients).norms()] if len(norms) < len(gradients) else []
-        squared = torch.stack([zero, *(part.squared for part in norms)]).sum(0).clamp_(min=0)
-        terms = [part.terms for part in norms if part.terms is not None]
-        if not terms:
+        squared = self._total([zero, *(part.squared for part in norms)]).clamp_(min=0)
+        errors = [part.error for part in norms if part.error is not None]
+        if not errors:
             return squared, zero
-        return squared, torch.stack(terms).sum(0) * (_ROUNDING * max(torch.finfo(t.dtype).eps for t in terms))
+        # The bounds allow for truncation. A CPU rounds to nearest, which is off by half as much.
+        share = 0.5 if self.can_look else 1.0
+        error = self._total(errors).mul_(share)
+        if drifts := [part.drift for part in norms if part.drift is not None]:
+            drift = self._total(drifts).sqrt_().mul_(share * torch.finfo(self._dtype).eps)
+            error += drift * (2 * (squared + error).sqrt_() + drift)
+        return squared, error
+
+    def _total(self, parts: list[Tensor]) -> Tensor:
+        return torch.stack(parts).sum(0).to(self._dtype)
 
 
 def _short_vectors(gradients: list[Gradient]) -> Dense:

@@ -27,6 +27,7 @@ class CudaReplay(Replay[torch.cuda.CUDAGraph]):
         total.add_batch(gradients, size, stage.present(size))
 
     def _record(self, stage: Stage, size: int, total: ClippedSum) -> torch.cuda.CUDAGraph | None:
+        stream = torch.cuda.current_stream()
         try:
             # Graphs run one at a time and keep no outputs, so they can share their working memory.
             graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs.values()), None)
@@ -35,6 +36,8 @@ class CudaReplay(Replay[torch.cuda.CUDAGraph]):
         except RuntimeError:  # recording runs nothing, so the sum is as the trial left it
             self.obstacle = "CUDA could not record one of its operations"
             return None
+        finally:
+            torch.cuda.set_stream(stream)  # torch stays on the capture's stream if ending the capture fails
         return graph
 
     def _run(self, graph: torch.cuda.CUDAGraph, stage: Stage, size: int, total: ClippedSum) -> bool:

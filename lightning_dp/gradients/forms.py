@@ -3,46 +3,24 @@
 A form answers two questions: how long is each example's gradient, and what is their weighted sum.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_dp.gradients import kernels
-from lightning_dp.gradients.arithmetic import add_product, batched_product, precise, squared_norms
+from lightning_dp.gradients.arithmetic import add_product, batched_product, precise, reduction_depth, squared_norms
+from lightning_dp.gradients.rounding import GramSums, Norms, relative_error, underflow
 
-# In one factor of one example.
-_MOST_NUMBERS = 2**34
-
-
-class Norms(NamedTuple):
-    squared: Tensor
-    #: The size of the terms that were added up to get `squared`, if they can cancel. Rounding error scales with it.
-    terms: Tensor | None = None
-
-    def select(self, rows: slice) -> "Norms":
-        return Norms(self.squared[rows], None if self.terms is None else self.terms[rows])
-
-    @classmethod
-    def joined(cls, parts: "list[Norms]") -> "Norms":
-        """The examples of each part in turn."""
-        terms = [torch.zeros_like(part.squared) if part.terms is None else part.terms for part in parts]
-        return cls(torch.cat([part.squared for part in parts]), torch.cat(terms))
-
-    @classmethod
-    def of_gram_products(cls, total: Tensor, absolute: Tensor, lengths: Tensor, squares: Tensor) -> "Norms":
-        """`lengths` is Σₜ‖leftₜ‖‖rightₜ‖. Its square counts for less: it needs every pair to round the same way."""
-        return cls(total, _underflow(squares).add_(absolute).addcmul_(lengths, lengths, value=1 / 32))
-
-
-def _underflow(squares: Tensor) -> Tensor:
-    """As `terms`, from both factors' squares: what is missed if one's round to zero while the other's are huge."""
-    limits = torch.finfo(squares.dtype)
-    return squares * (_MOST_NUMBERS * limits.tiny / limits.eps)
+# A Gram matrix is summed over this many features at a time. Shorter runs round less, and take more kernels.
+_RUN = {"cpu": 256, "other": 1024}
+# Up to this many positions, as in a layer that is called twice, a CPU can afford Gram matrices in float64.
+_FEW_POSITIONS = 4
 
 
 class Factors(NamedTuple):
@@ -95,10 +73,6 @@ class Form(ABC):
         """The sum over each unit's examples."""
         return Dense(members.gather_real(precise(self.written_out())).sum(1))
 
-    def dot(self, direction: Tensor) -> Tensor:
-        """Each example's inner product with one tensor of the parameter's shape."""
-        return self.written_out().flatten(1).to(direction.dtype) @ direction.flatten()
-
 
 @dataclass
 class Dense(Form):
@@ -148,24 +122,25 @@ class Outer(Form):
         )
 
     def norms(self) -> Norms:
-        if self.left.shape[1] == 1:
+        (_, positions, rows), columns = self.left.shape, self.right.shape[2]
+        if positions == 1:
             of_left, of_right = squared_norms(self.left[:, 0]), squared_norms(self.right[:, 0])
-            return Norms(of_left * of_right, _underflow(of_left + of_right))
-        if self._suits_kernels():
-            return Norms.of_gram_products(*kernels.outer.norms(self.left, self.right))
-        left, right = precise(self.left), precise(self.right)
-        of_left, of_right = batched_product(left, left.mT), batched_product(right, right.mT)
-        squares = (of_left.diagonal(dim1=1, dim2=2) + of_right.diagonal(dim1=1, dim2=2)).sum(1)
-        pairs = of_left.mul_(of_right)
-        lengths = pairs.diagonal(dim1=1, dim2=2).sqrt().sum(1)
-        return Norms.of_gram_products(pairs.sum((1, 2)), pairs.abs_().sum((1, 2)), lengths, squares)
+            return Norms(of_left * of_right, underflow(of_left + of_right))
+        if kernel := self._kernel():
+            return kernel.norms(self.left, self.right)
+        left, right, run = precise(self.left), precise(self.right), _RUN["cpu" if self.left.is_cpu else "other"]
+        if left.is_cpu and positions <= _FEW_POSITIONS:
+            left, right, run = left.double(), right.double(), max(rows, columns)
+        (left_gram, left_depth), (right_gram, right_depth) = _gram(left, run), _gram(right, run)
+        return _gram_sums(left_gram, right_gram).norms(positions, (left_depth, right_depth))
 
-    def _suits_kernels(self) -> bool:
-        return kernels.on_tensor_cores(self.left, self.right) and self.left.shape[1] >= 8
+    def _kernel(self) -> Any:
+        suits = kernels.on_tensor_cores(self.left, self.right) and self.left.shape[1] >= 8
+        return kernels.OUTER.checked_for(self.left) if suits else None
 
     def add_to(self, total: Tensor, factors: Factors) -> None:
-        if self._suits_kernels() and total.dtype is torch.float32 and total.is_contiguous():
-            kernels.outer.add_weighted(total, factors.values, self.left, self.right)
+        if total.dtype is torch.float32 and total.is_contiguous() and (kernel := self._kernel()):
+            kernel.add_weighted(total, factors.values, self.left, self.right)
             return
         left, right = self.left.to(total.dtype), self.right.to(total.dtype)
         if left.shape[2] <= right.shape[2]:
@@ -183,8 +158,24 @@ class Outer(Form):
     def written_out(self) -> Tensor:
         return batched_product(self.left.mT, self.right)
 
-    def dot(self, direction: Tensor) -> Tensor:
-        return (self.right.to(direction.dtype) @ direction.T).mul_(self.left).sum((1, 2))
+
+def _gram(factor: Tensor, longest_run: int) -> tuple[Tensor, int]:
+    """Summed in equal runs. With it comes the most operations that a term has passed through."""
+    first, *rest = factor.chunk(math.ceil(factor.shape[2] / longest_run) or 1, dim=2)
+    gram = batched_product(first, first.mT)
+    for part in rest:
+        gram += batched_product(part, part.mT)
+    return gram, first.shape[2] + len(rest)
+
+
+def _gram_sums(of_left: Tensor, of_right: Tensor) -> GramSums:
+    """Overwrites the two Gram matrices."""
+    left_squares, right_squares = of_left.diagonal(dim1=1, dim2=2), of_right.diagonal(dim1=1, dim2=2)
+    squares, left, right = (left_squares + right_squares).sum(1), left_squares.sqrt(), right_squares.sqrt()
+    total = (of_left * of_right).sum(2).sum(1)
+    left_weight = of_right.abs_().mul_(left[:, None]).sum(2).mul_(left).sum(1)
+    right_weight = of_left.abs_().mul_(right[:, None]).sum(2).mul_(right).sum(1)
+    return GramSums(total, left_weight, right_weight, (left * right).sum(1), squares)
 
 
 @dataclass
@@ -212,7 +203,8 @@ class Rows(Form):
         return Norms(squared_norms(self.values.flatten(1)))
 
     def add_to(self, total: Tensor, factors: Factors) -> None:
-        total.index_add_(0, self.ids.flatten(), factors.scale(self.values).reshape(-1, *self.shape[1:]))
+        scaled = factors.scale(self.values).to(total.dtype)
+        total.index_add_(0, self.ids.flatten(), scaled.reshape(-1, *self.shape[1:]))
 
     def select(self, rows: Tensor | slice) -> Form:
         return Rows(self.ids[rows], self.values[rows], self.shape)
@@ -227,9 +219,6 @@ class Rows(Form):
         tables = values.new_zeros(size * self.shape[0], width)
         return tables.index_add_(0, (self.ids + starts).flatten(), values.flatten(0, 1)).view(size, *self.shape)
 
-    def dot(self, direction: Tensor) -> Tensor:
-        return (direction[self.ids].reshape(self.values.shape) * self.values).sum((1, 2))
-
 
 @dataclass
 class Scaled(Form):
@@ -239,7 +228,8 @@ class Scaled(Form):
     direction: Tensor
 
     def norms(self) -> Norms:
-        return Norms(precise(self.multiples).square() * squared_norms(self.direction.reshape(1, -1)))
+        of_multiples, of_direction = precise(self.multiples).square(), squared_norms(self.direction.reshape(1, -1))
+        return Norms(of_multiples * of_direction, underflow(of_multiples + of_direction))
 
     def add_to(self, total: Tensor, factors: Factors) -> None:
         total.addcmul_(self.direction.nan_to_num(0, 0, 0), factors.scale(self.multiples).sum())
@@ -253,9 +243,6 @@ class Scaled(Form):
     def written_out(self) -> Tensor:
         return self.multiples.view(-1, *[1] * self.direction.dim()) * self.direction
 
-    def dot(self, direction: Tensor) -> Tensor:
-        return self.multiples * (self.direction * direction).sum()
-
 
 @dataclass
 class Sum(Form):
@@ -264,10 +251,22 @@ class Sum(Form):
     parts: Sequence[Form]
 
     def norms(self) -> Norms:
+        """‖Σ parts‖² from the parts' norms and inner products. Parts can cancel, so each one's rounding counts."""
         each = [part.norms() for part in self.parts]
-        squared = sum(n.squared for n in each) + 2 * sum(_inner(*pair) for pair in combinations(self.parts, 2))
-        lengths = torch.stack([n.squared for n in each]).abs().sqrt().sum(0)
-        return Norms(squared, lengths.square() + sum(n.terms for n in each if n.terms is not None))  # type: ignore[arg-type]
+        own, errors, drifts, uncancelled = (
+            torch.stack(field) for field in zip(*(n.filled() for n in each), strict=True)
+        )
+        squared, error = own.sum(0), errors.sum(0)
+        for pair in combinations(self.parts, 2):
+            inner, inner_error = _inner(*pair)
+            squared, error = squared + 2 * inner, error + 2 * inner_error
+        for part, norms in zip(self.parts, each, strict=True):
+            error += norms.squared.abs() * relative_error(_norm_depth(part), norms.squared.dtype)
+        # The sums above, and the weighted sum, take each part through a few more operations.
+        lengths, count = (own + errors).abs().sqrt().sum(0), len(self.parts)
+        error += lengths.square() * relative_error(count**2, squared.dtype)
+        drift = (drifts.sqrt().sum(0) + (count + 2) * lengths).square()
+        return Norms(squared, error, drift, lengths.square() + uncancelled.sum(0))
 
     def add_to(self, total: Tensor, factors: Factors) -> None:
         for part in self.parts:
@@ -281,14 +280,48 @@ class Sum(Form):
         return sum(rest, first)
 
 
-def _inner(first: Form, second: Form) -> Tensor:
-    """`combine` orders the parts as Outer, Rows, Scaled."""
+def _norm_depth(form: Form) -> int:
+    """The operations behind a squared norm that its own `error` leaves out, since its terms cannot cancel."""
+    if isinstance(form, Outer):
+        (_, positions, rows), columns = form.left.shape, form.right.shape[2]
+        return reduction_depth(rows) + reduction_depth(columns) if positions == 1 else 0
+    assert isinstance(form, Rows | Scaled)
+    return reduction_depth(math.prod(form.values.shape[1:]) if isinstance(form, Rows) else form.direction.numel())
+
+
+def _inner(first: Form, second: Form) -> tuple[Tensor, Tensor]:
+    """Each example's inner product, and a bound on its error. `combine` orders the parts as Outer, Rows, Scaled."""
     if isinstance(second, Scaled):
-        return first.dot(precise(second.direction)) * second.multiples
-    assert isinstance(first, Outer)
-    assert isinstance(second, Rows)
-    touched = first.left.gather(2, second.ids[:, None].expand(-1, first.left.shape[1], -1))
-    return (precise(first.right) @ precise(second.values).mT).mul_(touched).sum((1, 2))
+        inner, magnitude, depth = _along(first, precise(second.direction))
+        inner, magnitude = inner * second.multiples, magnitude * second.multiples.abs()
+    else:
+        assert isinstance(first, Outer)
+        assert isinstance(second, Rows)
+        touched = first.left.gather(2, second.ids[:, None].expand(-1, first.left.shape[1], -1))
+        right, values = precise(first.right), precise(second.values)
+        inner = (right @ values.mT).mul_(touched).sum(2).sum(1)
+        magnitude = (touched.abs() * _lengths(values)[:, None]).sum(2).mul_(_lengths(right)).sum(1)
+        depth = right.shape[2] + sum(touched.shape[1:])
+    return inner, magnitude * relative_error(depth + 2, inner.dtype)
+
+
+def _along(form: Form, direction: Tensor) -> tuple[Tensor, Tensor, int]:
+    """The inner product with one tensor, at least the sum of its terms' magnitudes, and their operations."""
+    if isinstance(form, Outer):
+        left, right = form.left.to(direction.dtype), form.right.to(direction.dtype)
+        inner = (right @ direction.T).mul_(left).sum(2).sum(1)
+        magnitude = (_lengths(left) * _lengths(right)).sum(1) * _lengths(direction.flatten())
+        return inner, magnitude, right.shape[2] + reduction_depth(left.shape[2]) + left.shape[1]
+    if isinstance(form, Rows):
+        terms = (direction[form.ids].reshape(form.values.shape) * form.values).flatten(1)
+        return terms.sum(1), terms.abs().sum(1), reduction_depth(terms.shape[1])
+    assert isinstance(form, Scaled)
+    terms = form.direction * direction
+    return form.multiples * terms.sum(), form.multiples.abs() * terms.abs().sum(), reduction_depth(terms.numel())
+
+
+def _lengths(vectors: Tensor) -> Tensor:
+    return squared_norms(vectors.reshape(-1, vectors.shape[-1])).sqrt_().view(vectors.shape[:-1])
 
 
 def combine(uses: Sequence[Form]) -> Form:

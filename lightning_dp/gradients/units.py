@@ -11,7 +11,8 @@ from torch import Tensor
 from lightning_dp.gradients.arithmetic import ieee_float32
 from lightning_dp.gradients.clipping import ClippedSum, Gradient
 from lightning_dp.gradients.examples import Examples
-from lightning_dp.gradients.forms import Factors, Form, Members, Norms, combine
+from lightning_dp.gradients.forms import Factors, Form, Members, combine
+from lightning_dp.gradients.rounding import Norms
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Pooling:
 
     def __init__(self, sizes: np.ndarray, device: torch.device) -> None:
         def on_device(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(device, non_blocking=True)
+            return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
         self._row_counts = on_device(np.repeat(sizes, sizes))
         self._classes = []

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 KEY_BYTES = 32
-_LANES = 256
+LANES = 256
 _NORMALS_PER_BLOCK = 8
 
 
@@ -76,5 +76,5 @@ def _add_normal(values, count, std, then_scale: tl.float64, k0, k1, k2, k3, k4, 
 
 def add_normal(values: Tensor, std: Tensor, then_scale: float, key: bytes) -> None:
     """In place on a flat tensor: (values + N(0, std²)) · then_scale."""
-    grid = (triton.cdiv(len(values), _LANES * _NORMALS_PER_BLOCK),)
-    _add_normal[grid](values, len(values), std, then_scale, *struct.unpack("<8i", key), _LANES)
+    grid = (triton.cdiv(len(values), LANES * _NORMALS_PER_BLOCK),)
+    _add_normal[grid](values, len(values), std, then_scale, *struct.unpack("<8i", key), LANES)

@@ -60,7 +60,7 @@ class BandedNoise(Noise):
     def _next_cycle(self, cycle: Tensor) -> None:
         """All its steps at once, so that the history is read once in a cycle and not once in a step."""
         bands, step = len(cycle), torch.from_numpy(np.hstack([self._from_fresh, self._from_last]))
-        step = step.to(cycle.dtype).to(cycle.device, non_blocking=True)
+        step = step.to(cycle.dtype).to(cycle.device, non_blocking=cycle.is_cuda)
         with ieee_float32(), torch.autocast(cycle.device.type, enabled=False):
             for block in cycle.split((_CPU_BLOCK if cycle.is_cpu else _DEVICE_BLOCK) // bands, dim=1):
                 fresh_and_last = F.pad(block, (0, 0, bands, 0))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_dp.gradients import kernels
+from lightning_dp.mechanism.noise_check import CHACHA
 
 # Normals are made this many pairs at a time, which stays in cache.
 _PAIRS = 1 << 16
@@ -41,9 +42,7 @@ class SecretRandom:
 
     def add_normal(self, values: Tensor, std: Tensor | float, then_scale: float = 1.0) -> None:
         """In place on a flat tensor: (values + N(0, std²)) · then_scale."""
-        if kernels.can_run(values):
-            from lightning_dp.mechanism import chacha
-
+        if kernels.can_run(values) and (chacha := CHACHA.checked_for(values)):
             std = torch.as_tensor(std, device=values.device)
             chacha.add_normal(values, std, then_scale, self.bytes(chacha.KEY_BYTES))
             return

@@ -4,6 +4,7 @@ import contextlib
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,7 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dp import AdaptiveClipping, DPStrategy
 from lightning_dp.gradients import ClippedSum, cuda_replay, engine, kernels
-from lightning_dp.mechanism import SecretRandom
+from lightning_dp.gradients.units import Pooling
+from lightning_dp.mechanism import BandedNoise, SecretRandom
 from tests.gradients.test_layers import LAYERS, wavy_loss
 from tests.gradients.test_stock_models import MODELS
 from tests.helpers import (
@@ -28,7 +30,7 @@ from tests.helpers import (
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="the real thing is tested instead"),
-    pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning", "error:The Triton kernels"),
 ]
 
 
@@ -42,6 +44,7 @@ def interpreted(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(kernels, "can_run", lambda tensor: True)
     monkeypatch.setattr(kernels, "on_tensor_cores", lambda left, right: True)
+    monkeypatch.setattr(kernels, "forget_checks", lambda: None)  # the interpreter is slow, so check each kernel once
     monkeypatch.setattr(SecretRandom, "add_normal", lambda _, values, std, then_scale: values.mul_(then_scale))
 
 
@@ -84,6 +87,42 @@ def test_a_doubtful_norm_is_clipped_by_its_upper_bound(gap):
     task = Task(nn.Linear(64, 64), lambda net, batch: (net(batch[0]) - net(batch[1])).sum())
     first = torch.randn(1, 64) * 1e3
     assert clipped_sum(task, TensorDataset(first, first + torch.randn(1, 64) * 1e3 * gap), 1e-3).norm() <= 1.0001e-3
+
+
+def test_a_failed_capture_leaves_training_on_its_own_stream(monkeypatch):
+    streams = ["training"]
+
+    @contextlib.contextmanager
+    def failing_capture(*_, **__):
+        streams.append("capture")
+        yield
+        raise RuntimeError("operation failed due to a previous error during capture")
+
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: streams[-1])
+    monkeypatch.setattr(torch.cuda, "set_stream", streams.append)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
+    monkeypatch.setattr(torch.cuda, "graph", failing_capture)
+    monkeypatch.setattr(engine, "CpuReplay", cuda_replay.CudaReplay)
+    monkeypatch.setattr(cuda_replay.CudaReplay, "device_type", "cpu")
+    monkeypatch.setattr(cuda_replay, "_without_waiting_for_the_device", contextlib.nullcontext)
+    with pytest.warns(match=f"{FALLS_BACK}.*could not record"):
+        fit(Task(mlp()), table(16), 16, 4)
+    assert streams == ["training", "capture", "training"]
+
+
+def test_copies_to_other_devices_than_cuda_wait_for_their_source(monkeypatch):
+    """On Apple's MPS, a copy that does not wait can read a temporary after it is freed."""
+    hurried, move = [], torch.Tensor.to
+
+    def watched(tensor, *args, non_blocking=False, **kwargs):
+        hurried.append(non_blocking)
+        return move(tensor, *args, **kwargs)
+
+    monkeypatch.setattr(torch.Tensor, "to", watched)
+    Pooling(np.array([1, 3, 4]), torch.device("meta"))
+    BandedNoise(SecretRandom(), np.array([0.8, 0.6])).add([torch.zeros(4)], torch.ones(1), 1.0)
+    assert hurried
+    assert not any(hurried)
 
 
 def fit(task, data, batch_size, steps, compile=True, callbacks=()):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
+from lightning_dp.gradients.arithmetic import squared_norms
 from tests.gradients.test_layers import Wired
 from tests.helpers import Task, assert_exact, clip_and_sum, clipped_sum, example_gradients, mlp, relative_error, table
 
@@ -153,6 +154,12 @@ def test_the_norm_of_millions_of_numbers_is_accurate():
     net = Wired(lambda m, x: (m.a * x).sum(), a=nn.Parameter(torch.zeros(4_000_000)))
     total = clipped_sum(Task(net, lambda net, batch: net(batch[0])), TensorDataset(torch.full((1, 1), 0.37)), 1.0)
     assert total.norm() == pytest.approx(1, abs=2e-5)
+
+
+def test_small_numbers_beside_a_large_one_count_in_any_memory_layout():
+    rows = torch.full((4096, 2), 0.98 * 2**-12).T
+    rows[:, 0] = 1
+    assert float(squared_norms(rows)[0]) == pytest.approx(float(rows[0].double().square().sum()), rel=5e-5)
 
 
 @pytest.mark.parametrize("positions", [1, 2])

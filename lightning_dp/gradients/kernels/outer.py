@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lightning_dp.gradients.rounding import GramSums, Norms
+
 
 class Tiling(NamedTuple):
     height: int
@@ -38,6 +40,8 @@ _FOR_PRODUCTS = Tiling(128, 64, 64, 4, 3)
 _FOR_SUMS = Tiling(128, 64, 32, 4, 4)
 # Enough programs to fill a large GPU several times over.
 _PROGRAMS = 1600
+# A Gram matrix is summed over this many features at a time, since its rounding error grows with that length.
+_RUN = 1024
 
 
 class Window(NamedTuple):
@@ -84,10 +88,11 @@ def _patches(images, example, position, column, POSITIONS: tl.constexpr, WINDOW:
 
 
 @triton.jit
-def _gram(source, example, first, second, POSITIONS: tl.constexpr, WINDOW: tl.constexpr, STEP: tl.constexpr):
+def _gram(
+    source, example, first, second, POSITIONS: tl.constexpr, WINDOW: tl.constexpr, STEP: tl.constexpr,
+    RUN: tl.constexpr,
+):  # fmt: skip
     COLUMNS: tl.constexpr = WINDOW[4] * WINDOW[5] * WINDOW[2]
-    # Tensor cores round their running sum towards zero, so keep each run short.
-    RUN: tl.constexpr = 4096
     gram = tl.zeros((first.shape[0], second.shape[0]), tl.float32)
     for run in range(0, COLUMNS, RUN):
         part = tl.zeros_like(gram)
@@ -100,29 +105,44 @@ def _gram(source, example, first, second, POSITIONS: tl.constexpr, WINDOW: tl.co
 
 
 @triton.jit
+def _weighted_magnitudes(gram, of_first, of_second):
+    return tl.sum(tl.sum(tl.abs(gram) * of_second[None, :], 1) * of_first)
+
+
+@triton.jit
 def _norms(
-    left, right, sums, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr, HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr, STEP: tl.constexpr,
+    left, right, sums, lengths, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr, RUN: tl.constexpr,
+    DIAGONAL: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
+    """One tile's part of the `GramSums`. Those on the diagonal store the vectors' `lengths`, which the rest need."""
     TILES: tl.constexpr = (POSITIONS + HEIGHT - 1) // HEIGHT
-    example, row, column = (
-        tl.program_id(0) // (TILES * TILES),
-        tl.program_id(0) // TILES % TILES,
-        tl.program_id(0) % TILES,
-    )
-    if row <= column:  # tiles are square, and both Gram matrices are symmetric
+    if DIAGONAL:
+        example, row, column = tl.program_id(0) // TILES, tl.program_id(0) % TILES, tl.program_id(0) % TILES
+    else:
+        tile = tl.program_id(0)
+        example, row, column = tile // (TILES * TILES), tile // TILES % TILES, tile % TILES
+    if (row < column) | DIAGONAL:  # tiles are square, and both Gram matrices are symmetric
         first, second = row * HEIGHT + tl.arange(0, HEIGHT), column * WIDTH + tl.arange(0, WIDTH)
-        of_left = _gram(left, example, first, second, POSITIONS, LEFT, STEP)
-        of_right = _gram(right, example, first, second, POSITIONS, RIGHT, STEP)
-        pairs = of_left * of_right
-        copies = tl.where(row == column, 1.0, 2.0)
-        tl.atomic_add(sums + example * 4, copies * tl.sum(pairs), sem="relaxed")
-        tl.atomic_add(sums + example * 4 + 1, copies * tl.sum(tl.abs(pairs)), sem="relaxed")
-        if row == column:
+        of_left = _gram(left, example, first, second, POSITIONS, LEFT, STEP, RUN)
+        of_right = _gram(right, example, first, second, POSITIONS, RIGHT, STEP, RUN)
+        own_sums, left_lengths = sums + example * 5, lengths + example.to(tl.int64) * (2 * TILES * HEIGHT)
+        right_lengths = left_lengths + TILES * HEIGHT
+        if DIAGONAL:
             diagonal = first[:, None] == second[None, :]
-            lengths = tl.sqrt(tl.sum(tl.where(diagonal, pairs, 0.0), 1))
-            tl.atomic_add(sums + example * 4 + 2, tl.sum(lengths), sem="relaxed")
-            tl.atomic_add(sums + example * 4 + 3, tl.sum(tl.where(diagonal, of_left + of_right, 0.0)), sem="relaxed")
+            left_first = tl.sqrt(tl.sum(tl.where(diagonal, of_left, 0.0), 1))
+            right_first = tl.sqrt(tl.sum(tl.where(diagonal, of_right, 0.0), 1))
+            left_second, right_second = left_first, right_first
+            tl.store(left_lengths + first, left_first)
+            tl.store(right_lengths + first, right_first)
+            tl.atomic_add(own_sums + 3, tl.sum(left_first * right_first), sem="relaxed")
+            tl.atomic_add(own_sums + 4, tl.sum(left_first * left_first + right_first * right_first), sem="relaxed")
+        else:
+            left_first, left_second = tl.load(left_lengths + first), tl.load(left_lengths + second)
+            right_first, right_second = tl.load(right_lengths + first), tl.load(right_lengths + second)
+        COPIES: tl.constexpr = 1.0 if DIAGONAL else 2.0
+        tl.atomic_add(own_sums, COPIES * tl.sum(tl.sum(of_left * of_right, 1)), sem="relaxed")
+        tl.atomic_add(own_sums + 1, COPIES * _weighted_magnitudes(of_right, left_first, left_second), sem="relaxed")
+        tl.atomic_add(own_sums + 2, COPIES * _weighted_magnitudes(of_left, right_first, right_second), sem="relaxed")
 
 
 @triton.jit
@@ -186,16 +206,18 @@ def _shapes(left: Tensor, window: Window) -> tuple[int, tuple[int, ...], tuple[i
     return left.shape[1], Window.of_matrix(*left.shape[1:]).constants(), window.constants()
 
 
-def norms(left: Tensor, right: Tensor, window: Window | None = None) -> tuple[Tensor, ...]:
-    """The arguments of `Norms.of_gram_products`."""
-    (size, positions, _), window = left.shape, window or Window.of_matrix(*right.shape[1:])
-    sums, tiling = (
-        torch.zeros(size, 4, dtype=torch.float32, device=left.device),
-        _FOR_NORMS.fitted(positions, positions),
-    )
-    operands = (left.contiguous(), right.contiguous(), sums)
-    _norms[(size * tiling.tiles(positions, positions),)](*operands, *_shapes(left, window), **tiling.options())
-    return sums.unbind(1)
+def norms(left: Tensor, right: Tensor, window: Window | None = None) -> Norms:
+    (size, positions, rows), window = left.shape, window or Window.of_matrix(*right.shape[1:])
+    tiling = _FOR_NORMS.fitted(positions, positions)
+    tiles = triton.cdiv(positions, tiling.height)
+    sums = left.new_zeros(size, len(GramSums._fields), dtype=torch.float32)
+    lengths = sums.new_empty(size, 2, tiles * tiling.height)
+    operands = (left.contiguous(), right.contiguous(), sums, lengths, *_shapes(left, window), _RUN)
+    _norms[(size * tiles,)](*operands, DIAGONAL=True, **tiling.options())
+    if tiles > 1:
+        _norms[(size * tiles**2,)](*operands, DIAGONAL=False, **tiling.options())
+    depths = [min(width, _RUN) + width // _RUN for width in (rows, window.columns)]
+    return GramSums(*sums.unbind(1)).norms(positions, depths)
 
 
 def add_weighted(total: Tensor, factors: Tensor, left: Tensor, right: Tensor, window: Window | None = None) -> None:

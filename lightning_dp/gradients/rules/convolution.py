@@ -11,8 +11,9 @@ from torch import Tensor
 
 from lightning_dp.gradients import kernels
 from lightning_dp.gradients.arithmetic import batched_product, precise_dtype
-from lightning_dp.gradients.forms import Dense, Factors, Form, Members, Norms, Outer
-from lightning_dp.gradients.rules.registry import all_shared, autocast, detached, rule
+from lightning_dp.gradients.forms import Dense, Factors, Form, Members, Outer
+from lightning_dp.gradients.rounding import Norms
+from lightning_dp.gradients.rules.registry import autocast, detached, real_and_shared, rule
 from lightning_dp.gradients.tape import Tape
 
 # Patches repeat each pixel, so they are cut for this many numbers at a time.
@@ -72,25 +73,28 @@ class Patches(Form):
             return self
         return Dense(self.written_out())
 
-    def _for_kernels(self) -> tuple[Tensor, Tensor, Any] | None:
-        """The operands of kernels that read patches in place, if they apply: to one 2-D image for each example."""
+    def _kernel(self) -> Any:
+        """The kernels that read patches in place, if they apply: to one 2-D image for each example."""
+        grad = self.grad
+        suits = kernels.can_run(grad) and grad.shape[1] == 1 and grad.dim() == 5 and grad.dtype is not torch.float64
+        return kernels.OUTER.checked_for(grad) if suits else None
+
+    def _operands(self, kernel: Any) -> tuple[Tensor, Tensor, Any]:
         grad, images = self.grad, self.images
-        if not kernels.can_run(grad) or grad.shape[1] != 1 or grad.dim() != 5 or grad.dtype is torch.float64:
-            return None
         geometry = (self.weight_shape[2:], self.stride, self.padding, self.dilation)
-        window = kernels.outer.Window(images.shape[3:], images.shape[2], grad.shape[4], *geometry)
+        window = kernel.Window(images.shape[3:], images.shape[2], grad.shape[4], *geometry)
         return grad[:, 0].permute(0, 2, 3, 1).flatten(1, 2), images[:, 0].permute(0, 2, 3, 1), window
 
     def norms(self) -> Norms:
-        if kernels.on_tensor_cores(self.grad, self.images) and (operands := self._for_kernels()):
-            return Norms.of_gram_products(*kernels.outer.norms(*operands))
+        if kernels.on_tensor_cores(self.grad, self.images) and (kernel := self._kernel()):
+            return kernel.norms(*self._operands(kernel))
         return Norms.joined([outer.norms() for _, outer in self._in_parts()])
 
     def add_to(self, total: Tensor, factors: Factors) -> None:
         matrix = total.new_zeros(total.shape).flatten(1)
         fits = kernels.on_tensor_cores(self.grad, self.images) and total.dtype is torch.float32
-        if fits and (operands := self._for_kernels()):
-            kernels.outer.add_weighted(matrix, factors.values, *operands)
+        if fits and (kernel := self._kernel()):
+            kernel.add_weighted(matrix, factors.values, *self._operands(kernel))
         else:
             for rows, outer in self._in_parts():
                 outer.add_to(matrix, factors._replace(values=factors.values[rows]))
@@ -106,9 +110,9 @@ class Patches(Form):
     def written_out(self) -> Tensor:
         if self.groups > 1:
             return self._by_grouped_convolution()
-        if operands := self._for_kernels():
+        if kernel := self._kernel():
             tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-            return self._as_weight(kernels.outer.write_out(*operands, tf32))
+            return self._as_weight(kernel.write_out(*self._operands(kernel), tf32))
         matrices = self.grad.new_empty(len(self.grad), self.weight_shape[0], math.prod(self.weight_shape[1:]))
         for rows, outer in self._in_parts():
             batched_product(outer.left.mT, outer.right, out=matrices[rows])
@@ -148,7 +152,7 @@ def _convolve(
     output_padding: Any = None,
 ) -> Any:
     rank, transposed = weight.dim() - 2, output_padding is not None
-    if not all_shared(weight, bias) or input.dim() not in (rank + 1, rank + 2):
+    if not real_and_shared(weight, bias) or input.dim() not in (rank + 1, rank + 2):
         return NotImplemented
     whole = tape.whole(input)
     images = autocast(whole).reshape(-1, *whole.shape[-rank - 1 :])

@@ -60,16 +60,16 @@ def _over_features(
 
     def fused_sums(grad: Tensor, inputs: Tensor) -> Sequence[Tensor]:
         by_example = (tensor.reshape(size, -1, shape[0]) for tensor in (grad, inputs))
-        return kernels.normalisation.layer_sums(*by_example, eps, centred)
+        return kernel.layer_sums(*by_example, eps, centred)
 
-    fused = _suits_kernels(inputs) and eps is not None and len(shape) == 1
-    fused = fused and shape[0] <= kernels.normalisation.WIDEST_LAYER
-    sums = fused_sums if fused else _plain_sums(layer, size, (1,))
+    kernel: Any = _kernel(inputs) if eps is not None and len(shape) == 1 else None
+    sums = fused_sums if kernel and shape[0] <= kernel.WIDEST_LAYER else _plain_sums(layer, size, (1,))
     return tape.mapped(_tapped(tape, layer, inputs, weight, bias, sums).view(whole.shape))
 
 
-def _suits_kernels(tensor: Tensor) -> bool:
-    return kernels.can_run(tensor) and tensor.dtype is not torch.float64
+def _kernel(tensor: Tensor) -> Any:
+    suits = kernels.can_run(tensor) and tensor.dtype is not torch.float64
+    return kernels.NORMALISATION.checked_for(tensor) if suits else None
 
 
 @rule(F.layer_norm)
@@ -95,10 +95,12 @@ class _FusedGroupNorm(torch.autograd.Function):
     """Its backward needs each image's weight gradients anyway, and hands them on."""
 
     @staticmethod
-    def forward(ctx: Any, images: Tensor, anchor: Tensor, listener: Any, groups: int, *options: Any) -> Tensor:
+    def forward(
+        ctx: Any, images: Tensor, anchor: Tensor, listener: Any, kernel: Any, groups: int, *options: Any
+    ) -> Tensor:
         pixels = images.permute(0, 2, 3, 1).contiguous()
-        outputs, statistics = kernels.normalisation.group_forward(pixels, groups, *options)
-        ctx.listener, ctx.groups = listener, groups
+        outputs, statistics = kernel.group_forward(pixels, groups, *options)
+        ctx.listener, ctx.kernel, ctx.groups = listener, kernel, groups
         ctx.save_for_backward(pixels, options[0], statistics)
         return outputs.permute(0, 3, 1, 2).detach()
 
@@ -106,9 +108,9 @@ class _FusedGroupNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         pixels, weight, statistics = ctx.saved_tensors
         grad = grad.permute(0, 2, 3, 1)
-        of_pixels, sums = kernels.normalisation.group_backward(grad, pixels, ctx.groups, weight, statistics)
+        of_pixels, sums = ctx.kernel.group_backward(grad, pixels, ctx.groups, weight, statistics)
         ctx.listener(sums)
-        return of_pixels.permute(0, 3, 1, 2), *[None] * 7
+        return of_pixels.permute(0, 3, 1, 2), *[None] * 8
 
 
 @rule(F.group_norm)
@@ -129,8 +131,8 @@ def group_norm(
         and all_shared(weight, bias)
         and input.dim() == 4
         and tape.channels_last
-        and _suits_kernels(input)
-        and input.shape[1] == len(weight) <= kernels.normalisation.LARGEST_GROUP * num_groups
+        and (kernel := _kernel(input))
+        and input.shape[1] == len(weight) <= kernel.LARGEST_GROUP * num_groups
     ):
         size = tape.size
 
@@ -143,7 +145,7 @@ def group_norm(
             images = tape.whole(input).flatten(0, 1)
             dtype = torch.float32 if torch.is_autocast_enabled(images.device.type) else images.dtype
             options = (weight.detach().contiguous(), bias.detach().contiguous(), eps, dtype)
-            return tape.unfolded(_FusedGroupNorm.apply(images, tape.anchor, listener, num_groups, *options))
+            return tape.unfolded(_FusedGroupNorm.apply(images, tape.anchor, listener, kernel, num_groups, *options))
     return _over_channels(tape, layer, input, weight, bias)
 
 
