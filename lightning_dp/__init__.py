@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lightning_dp.after_import import import_after
+
 if TYPE_CHECKING:
     from lightning_dp.accounting import Phase, PrivacyReport
     from lightning_dp.accounting.dataset_ledger import DatasetLedger
@@ -114,3 +116,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+# A model may be loaded or trained before any name above is used, and its ledger must not be lost.
+import_after("lightning", f"{__name__}.provenance")

@@ -3,6 +3,7 @@
 import os
 import pickle
 import zipfile
+from pathlib import Path
 from typing import Any
 
 from lightning_dp.errors import PrivacyError
@@ -10,22 +11,45 @@ from lightning_dp.errors import PrivacyError
 CHECKPOINT_KEY = "lightning_dp"
 
 
+def local_path(location: Any) -> Path | None:
+    """The file that Lightning means by `location`, or None if it is not on a local disk."""
+    from fsspec.core import url_to_fs
+    from fsspec.implementations.local import LocalFileSystem
+
+    if not isinstance(location, str | os.PathLike):
+        return None
+    system, path = url_to_fs(os.fspath(location))
+    return Path(path).resolve() if isinstance(system, LocalFileSystem) else None
+
+
 def read_checkpoint(path: str | os.PathLike[str]) -> Any:
+    """`path` means what it does to Lightning, so it may be any URL that fsspec knows."""
+    from fsspec.core import url_to_fs
+
+    try:
+        system, name = url_to_fs(os.fspath(path))
+        file = system.open(name, "rb")
+    except (OSError, ImportError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        raise PrivacyError(f"Cannot open the checkpoint {path}: {cause}.") from error
+    try:
+        with file:
+            return _plain_data(file)
+    except Exception as error:  # a damaged file can fail in any way
+        raise PrivacyError(f"{path} is damaged, or is not a checkpoint. Give a `.ckpt` file from a Trainer.") from error
+
+
+def _plain_data(file: Any) -> Any:
     import torch
 
     try:
-        try:
-            return torch.load(path, map_location="meta", weights_only=True)
-        except pickle.UnpicklingError:
-            # Hyperparameters can be any object. The ledger is plain data, so it can be read without building them.
-            with zipfile.ZipFile(path) as archive:
-                (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-                with archive.open(name) as file:
-                    return _PlainUnpickler(file).load()
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        raise PrivacyError(f"Cannot open the checkpoint {path}: {error.strerror}.") from error
-    except Exception as error:  # a damaged file can fail in any way
-        raise PrivacyError(f"{path} is damaged, or is not a checkpoint. Give a `.ckpt` file from a Trainer.") from error
+        return torch.load(file, map_location="meta", weights_only=True)
+    except pickle.UnpicklingError:
+        # Hyperparameters can be any object. The ledger is plain data, so it can be read without building them.
+        with zipfile.ZipFile(file) as archive:
+            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            with archive.open(name) as pickled:
+                return _PlainUnpickler(pickled).load()
 
 
 class _PlainUnpickler(pickle.Unpickler):

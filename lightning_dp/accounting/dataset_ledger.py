@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, Self
 
 from filelock import FileLock, Timeout
 
+from lightning_dp.accounting import reservations
 from lightning_dp.accounting.journal import replacing
 from lightning_dp.accounting.units import PERSON, is_same_unit
 from lightning_dp.errors import PrivacyError, require_integer, require_number
@@ -147,6 +148,7 @@ class DatasetLedger:
         key: str | None = None,
         progress: int = 0,
         next_steps: int = 0,
+        reservation: str | None = None,
     ) -> None:
         """Write a release down before it is made, or refuse it. The entry is on disk when this returns.
 
@@ -156,11 +158,12 @@ class DatasetLedger:
         A training run passes its id as `key`, its steps so far as `progress`, and the cost of the whole run. If it
         continues from the furthest step on record, its entry rises to that cost. From an earlier step it is a fork of
         an older copy, which repeats steps with new noise, and pays in full. `next_steps` go on record at once, so
-        that of two copies which resume together, one is a fork.
+        that of two copies which resume together, one is a fork. The run may draw on its own `reservation`.
         """
         entry = _entry(epsilon, delta, kind, description, key, progress, unit)
         with _locked(self.path):
-            _write(self.path, self._after(entry, next_steps))
+            self._check(entry, reservation)
+            _write(self.path, _with(self.statement(), entry, next_steps))
 
     def require(
         self,
@@ -172,7 +175,16 @@ class DatasetLedger:
         unit: str | None = None,
     ) -> None:
         """Refuse what `charge` would refuse now, and write nothing. With no `progress`, the run is taken as no fork."""
-        self._after(_entry(epsilon, delta, "", "", key, progress, unit))
+        self._check(_entry(epsilon, delta, "", "", key, progress, unit))
+
+    def reserve(
+        self, reservation: str, epsilon: float, delta: float, key: str, progress: int, unit: str | None
+    ) -> None:
+        """As `require`, and keep others from spending the amount until it is cancelled or the end of this process."""
+        entry = _entry(epsilon, delta, "", "", key, progress, unit)
+        with _locked(self.path):
+            self._check(entry, reservation)
+            reservations.make(self.path, reservation, vars(entry))
 
     def note_progress(self, key: str, progress: int) -> None:
         """Record that a charged run has taken `progress` steps, so that a resume from before them counts as a fork."""
@@ -185,7 +197,7 @@ class DatasetLedger:
                 statement.entries[own[-1]] = replace(statement.entries[own[-1]], progress=progress)
                 _write(self.path, statement)
 
-    def _after(self, new: Charge, next_steps: int = 0) -> Statement:
+    def _check(self, new: Charge, reservation: str | None = None) -> None:
         before = self.statement()
         if not is_same_unit(before.unit, new.unit):
             raise PrivacyError(
@@ -193,32 +205,36 @@ class DatasetLedger:
                 f"do not add up. Protect each {before.unit} here too, or keep a ledger for each unit. If the two "
                 f'names mean the same, write `PrivacyUnits(..., name="{before.unit}")`.'
             )
-        entries = list(before.entries)
-        own = _places(before, new.key)
-        is_fork = any(entries[place].progress > new.progress for place in own)
-        new = replace(new, progress=new.progress + next_steps)
-        if own and not is_fork:
-            # Which of several forks goes on is unknown. Raising the cheapest costs at least as much as any other.
-            place = min(own, key=lambda place: (entries[place].epsilon, entries[place].delta))
-            old = entries[place]
-            entries[place] = replace(
-                new,
-                epsilon=max(old.epsilon, new.epsilon),
-                delta=max(old.delta, new.delta),
-                time=old.time,
-                unit=new.unit or old.unit,
-            )
-        else:
-            entries.append(new)
-        after = Statement(before.total, entries)
-        if after.is_overspent:
+        reserved = reservations.of_others(self.path, reservation)
+        for terms in reserved:
+            before = _with(before, Charge(**terms))
+        if _with(before, new).is_overspent:
+            is_fork = _is_fork(before, new)
+            others = " That allows for a run which has begun and is not yet charged in full." * bool(reserved)
             fork = " It resumes from an older copy of a run that has gone further, so it pays in full." * is_fork
             raise PrivacyError(
                 f"This needs {Amount(new.epsilon, new.delta)}, but the ledger {self.path} has only {before.balance} "
-                f"left of {before.total}.{fork} Ask for a smaller ε or δ. "
+                f"left of {before.total}.{others}{fork} Ask for a smaller ε or δ. "
                 f"`lightning-dp ledger {shlex.quote(str(self.path))}` shows what was spent."
             )
-        return after
+
+
+def _is_fork(statement: Statement, new: Charge) -> bool:
+    return any(statement.entries[place].progress > new.progress for place in _places(statement, new.key))
+
+
+def _with(before: Statement, new: Charge, next_steps: int = 0) -> Statement:
+    entries, own, is_fork = list(before.entries), _places(before, new.key), _is_fork(before, new)
+    new = replace(new, progress=new.progress + next_steps)
+    if own and not is_fork:
+        # Which of several forks goes on is unknown. Raising the cheapest costs at least as much as any other.
+        place = min(own, key=lambda place: (entries[place].epsilon, entries[place].delta))
+        old = entries[place]
+        epsilon, delta = max(old.epsilon, new.epsilon), max(old.delta, new.delta)
+        entries[place] = replace(new, epsilon=epsilon, delta=delta, time=old.time, unit=new.unit or old.unit)
+    else:
+        entries.append(new)
+    return Statement(before.total, entries)
 
 
 def _entry(

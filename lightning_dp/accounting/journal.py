@@ -8,17 +8,19 @@ import contextlib
 import json
 import os
 import re
-import sys
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
+from filelock import BaseFileLock
+
+from lightning_dp.accounting import locks
 from lightning_dp.accounting.ledger import Ledger
 from lightning_dp.errors import PrivacyError
 
-#: "fresh" until a checkpoint has been saved; "ended" once the fit has returned, or raised an error of its own.
+#: "fresh" until a checkpoint has been saved; "ended" once the fit has returned.
 Stage = Literal["fresh", "saved", "ended"]
 
 # A write survives the process at once. To survive the machine too, it is flushed to disk this often.
@@ -28,6 +30,7 @@ _SYNC_SECONDS = 1.0
 class Entry(NamedTuple):
     ledger: Ledger
     stage: str
+    values: dict[str, list[float]]
 
 
 @contextlib.contextmanager
@@ -45,41 +48,73 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 class Journal:
-    """Keeps a planned ledger's step count on disk, in any number of folders."""
+    """Keeps a ledger's step count on disk, in any number of folders. Raises `PrivacyError` where it cannot.
 
-    def __init__(self, ledger: Ledger, stage: Stage) -> None:
-        self._ledger, self._stage = ledger, stage
-        self._body = json.dumps(ledger.to_dict()).encode()
+    `values` are those of the private means, so that a resume gets them back and need not draw them again.
+    """
+
+    def __init__(self, ledger: Ledger, stage: Stage, values: Mapping[str, list[float]] | None = None) -> None:
+        self._ledger, self.stage = ledger, stage
+        self._body = json.dumps(ledger.to_dict() | {"values": values or {}}).encode()
         self._files: dict[Path, BinaryIO] = {}
+        self._locks: dict[Path, BaseFileLock] = {}
+        self._lasting: set[Path] = set()
         self._synced_at = time.monotonic()
 
-    def keep_in(self, folder: Path) -> None:
-        if folder in self._files:
-            return
+    def keep_in(self, folder: Path, is_lasting: bool = False) -> None:
+        """A lasting copy is written again if it is deleted. Any other may have been in a temporary folder."""
         path = journal_path(folder, self._ledger)
-        # If it is ahead, the other process went on after this one had read it, and has stopped since.
-        if path.exists() and (_is_in_use(path) or read_journal(path).ledger.steps > self._ledger.steps):
-            raise PrivacyError(f"Another process is training this run, and holds {path}. Stop it before you resume.")
-        with replacing(path) as partial:
-            partial.write_bytes(_header(self._ledger.steps, self._stage, self._body) + self._body)
-        self._files[folder] = path.open("r+b", buffering=0)
-        _lock(self._files[folder])
+        if is_lasting:
+            self._lasting.add(path)
+        if path in self._files and path.exists():
+            return
+        self._leave(path)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if lock := locks.claim(path):
+                self._locks[path] = lock
+            # If it is ahead, the other process went on after this one had read it, and has stopped since.
+            if lock is None or (path.exists() and read_journal(path).ledger.steps > self._ledger.steps):
+                raise PrivacyError(
+                    f"Another process is training this run, and holds {path}. Stop it before you resume."
+                )
+            with replacing(path) as partial:
+                partial.write_bytes(_header(self._ledger.steps, self.stage, self._body) + self._body)
+            self._files[path] = path.open("r+b", buffering=0)
+        except OSError as error:
+            raise _unwritable(path, error) from error
 
     def write(self, stage: Stage | None = None) -> None:
         """Call it after booking a step, and before releasing it."""
-        self._stage = stage or self._stage
+        self.stage = stage or self.stage
         must_sync = stage is not None or time.monotonic() - self._synced_at > _SYNC_SECONDS
-        for file in self._files.values():
-            file.seek(0)
-            file.write(_header(self._ledger.steps, self._stage, self._body))
-            if must_sync:
-                os.fsync(file.fileno())
-                self._synced_at = time.monotonic()
+        for path in [path for path in self._files if not path.exists()]:
+            self._leave(path)
+        for path in self._lasting - self._files.keys():
+            self.keep_in(path.parent)
+        for path, file in self._files.items():
+            try:
+                file.seek(0)
+                file.write(_header(self._ledger.steps, self.stage, self._body))
+                if must_sync:
+                    os.fsync(file.fileno())
+                    self._synced_at = time.monotonic()
+            except OSError as error:
+                raise _unwritable(path, error) from error
 
-    def close(self, was_killed: bool = False) -> None:
-        self.write(self._stage if was_killed else "ended")
-        while self._files:
-            self._files.popitem()[1].close()
+    def close(self, has_ended: bool = False) -> None:
+        # Every release is written down already, so a failure here must not cost the user the model.
+        with contextlib.suppress(PrivacyError):
+            self.write("ended" if has_ended else self.stage)
+        self._lasting.clear()
+        for path in list(self._locks):
+            self._leave(path)
+
+    def _leave(self, path: Path) -> None:
+        if file := self._files.pop(path, None):
+            file.close()
+        if lock := self._locks.pop(path, None):
+            locks.let_go(lock)
 
 
 def journal_path(folder: Path, ledger: Ledger) -> Path:
@@ -87,7 +122,7 @@ def journal_path(folder: Path, ledger: Ledger) -> Path:
 
 
 def idle_journals(folder: Path) -> list[Path]:
-    return [path for path in sorted(folder.glob("privacy-*.journal")) if not _is_in_use(path)]
+    return [path for path in sorted(folder.glob("privacy-*.journal")) if not locks.is_claimed(path)]
 
 
 def read_journal(path: Path) -> Entry:
@@ -98,7 +133,8 @@ def read_journal(path: Path) -> Entry:
             f"The privacy journal {path} is damaged, so the steps taken since the last checkpoint are unknown. "
             "Restore it from a backup. If you delete it, those steps are left out of ε."
         )
-    return Entry(Ledger.from_dict(json.loads(body) | {"steps": int(fields[1])}), fields[2].decode())
+    state = json.loads(body) | {"steps": int(fields[1])}
+    return Entry(Ledger.from_dict(state), fields[2].decode(), state.get("values", {}))
 
 
 def _header(steps: int, stage: str, body: bytes) -> bytes:
@@ -106,21 +142,8 @@ def _header(steps: int, stage: str, body: bytes) -> bytes:
     return b"%s %08x\n" % (fields, zlib.crc32(fields + body))
 
 
-def _lock(file: BinaryIO) -> bool:
-    """False if another process holds the file. The lock ends with its process, and loader workers do not inherit it."""
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError:  # a file system with no locks
-            pass
-    return True
-
-
-def _is_in_use(path: Path) -> bool:
-    with contextlib.suppress(PermissionError), path.open("r+b") as file:
-        return not _lock(file)
-    return False
+def _unwritable(path: Path, error: OSError) -> PrivacyError:
+    return PrivacyError(
+        f"The privacy journal cannot be written in {path.parent} ({error.strerror}), and nothing is released before "
+        "it is written down. Make room there, or give `ModelCheckpoint` a `dirpath` that can be written."
+    )

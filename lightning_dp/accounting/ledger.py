@@ -1,5 +1,6 @@
 """The record of every release that a run has made. It only ever grows."""
 
+import hashlib
 import math
 import uuid
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any, Literal, Self
 from lightning_dp.accounting.accountants import ACCOUNTANTS, Bound
 from lightning_dp.accounting.budget import Budget, delta_for, rounded_up
 from lightning_dp.accounting.calibration import single_release_sigma
+from lightning_dp.accounting.earlier_runs import EarlierRun, merged, refuse_other_units, spent_by
 from lightning_dp.accounting.ledger_format import FORMAT_VERSION, read_fields
 from lightning_dp.accounting.plan import CHANGING_SIGMA, Plan, counted
 from lightning_dp.accounting.planning import MOST_BANDS, calibrated, continued, started, with_best_bands
@@ -27,7 +29,8 @@ def _random_id() -> str:
 class Ledger:
     """Plans a run, refuses any release beyond the plan, and answers for the ε of those it has booked.
 
-    Book a release before making it: a crash in between then overstates ε.
+    Book a release before making it: a crash in between then overstates ε. `epsilon`, `delta` and
+    `planned_epsilon` are this run's own. The `report` adds those of earlier runs.
     """
 
     run_id: str = field(default_factory=_random_id)
@@ -35,6 +38,11 @@ class Ledger:
     plan: Plan | None = None
     means: list[Mean] = field(default_factory=list)
     caveats: set[str] = field(default_factory=set)
+    earlier_runs: list[EarlierRun] = field(default_factory=list)
+    #: The largest ε that a plan of this run would have reached, among those that were begun and then replaced.
+    replaced_epsilon: float = 0.0
+    #: Whether these weights were picked, or the run was stopped, by looking at results.
+    is_chosen: bool = False
 
     def plan_training(
         self,
@@ -78,9 +86,11 @@ class Ledger:
             last_step=wanted,
             bands=(stored.bands if stored else 1) if bands == "auto" else require_integer("bands", bands, at_least=1),
         )
+        refuse_other_units(draft.unit, self.earlier_runs)
         if stored:
             _refuse_new_requests(requests, stored)
-            self.plan = continued(draft, stored, noise_multiplier)
+            plan = continued(draft, stored, noise_multiplier)
+            self.replaced_epsilon, self.plan = self._begun_epsilon(min(plan.delta, stored.delta)), plan
             return self.plan
         _refuse_means_by_row(self.means, draft)
         if noise_multiplier is None:
@@ -151,7 +161,7 @@ class Ledger:
                 f"This private mean would take ε to {rounded_up(booked.epsilon())}, over the budget of {budget}. "
                 "Lower its `budget_share`, or raise `epsilon`."
             )
-        self.means, self.plan = booked.means, booked.plan
+        self.means, self.plan, self.replaced_epsilon = booked.means, booked.plan, self._begun_epsilon(self.delta)
 
     def epsilon(self) -> float:
         """An upper bound on the ε of everything booked."""
@@ -170,19 +180,26 @@ class Ledger:
         """The same, once the plan is carried out."""
         return self._planned().epsilon
 
+    @property
+    def has_released(self) -> bool:
+        return bool(self.steps or self.means)
+
     def report(self) -> PrivacyReport:
         plan, spent = self.plan, self._spent()
+        planned = max(self.planned_epsilon(), self.replaced_epsilon)
+        earlier_epsilon, earlier_delta = spent_by(self.earlier_runs)
+        own_delta = self.delta if self.has_released or plan or not self.earlier_runs else 0.0
         terms = plan or (self.means[-1] if self.means else None)
         return PrivacyReport(
-            epsilon=spent.epsilon,
-            delta=self.delta,
+            epsilon=earlier_epsilon + (planned if self.is_chosen else spent.epsilon),
+            delta=earlier_delta + own_delta,
             steps=self.steps,
             sample_rate=plan.sample_rate if plan else 0.0,
-            unit=plan.unit if plan else "row",
+            unit=self.unit or next((run.unit for run in self.earlier_runs if run.unit), "row"),
             units=terms.units if terms else 0,
             accountant=self._run.accountant,
             noise_multiplier=plan.schedule.first_sigma if plan else None,
-            planned_epsilon=self.planned_epsilon(),
+            planned_epsilon=earlier_epsilon + planned,
             final_noise_multiplier=plan.schedule.sigma(max(0, self.steps - 1)) if plan else None,
             planned_steps=plan.last_step if plan else 0,
             private_means=sum(mean.purpose == MEAN for mean in self.means),
@@ -192,7 +209,23 @@ class Ledger:
             bands=plan.bands if plan else 1,
             answered_by=spent.accountant,
             caveats=tuple(sorted(self.caveats)),
+            earlier_runs=len(self.earlier_runs),
+            earlier_epsilon=earlier_epsilon,
+            is_chosen=self.is_chosen,
         )
+
+    def inherit(self, other: "Ledger") -> None:
+        """Go on from weights that `other` describes, on the same people. If it is this run, it counts only once."""
+        runs = [*self.earlier_runs, *other.earlier_runs]
+        is_own = other.run_id == self.run_id or (self.steps and other._name == self._name)
+        if (other.plan or other.means) and not is_own:
+            # The weights may be those of any step, picked by its results. Only a plan with no end has no such bound.
+            planned = max(other.planned_epsilon(), other.replaced_epsilon)
+            ran_without_end = other.plan and other.plan.last_step is None and other.steps > other.plan.first_step
+            epsilon = other.epsilon() if ran_without_end and not other.is_chosen else planned
+            runs.append(EarlierRun(other._name, epsilon, other.delta, other.unit))
+        self.earlier_runs = merged(runs)
+        self.caveats |= other.caveats
 
     def absorb(self, other: "Ledger") -> None:
         """Take in a checkpoint's ledger. Nothing that either has booked is forgotten."""
@@ -202,12 +235,19 @@ class Ledger:
                 f"{counted(other.steps, 'step')} of a different run. One ledger cannot account for both. "
                 "Load the checkpoint in a new Trainer with a new strategy."
             )
+        if self.steps and other.steps and self.plan != other.plan:
+            behind = self if other.steps > self.steps else other
+            self.replaced_epsilon = max(self.replaced_epsilon, behind._begun_epsilon(behind.delta))
         if not self.steps or other.steps > self.steps:
             self.run_id, self.steps, self.plan = other.run_id, other.steps, other.plan
+        self.replaced_epsilon = max(self.replaced_epsilon, other.replaced_epsilon)
+        self.is_chosen |= other.is_chosen
+        self.earlier_runs = [run for run in merged(self.earlier_runs + other.earlier_runs) if run.name != self.run_id]
         known = {mean.id for mean in self.means}
         self.means = self.means + [mean for mean in other.means if mean.id not in known]
         self.caveats |= other.caveats
         if self.plan is not None and self.plan.means != self._mean_sigmas:
+            self.replaced_epsilon = self._begun_epsilon(self.delta)
             self._close_plan()
 
     def to_dict(self) -> dict[str, Any]:
@@ -231,6 +271,21 @@ class Ledger:
         if last_step is None:
             return Bound(math.inf, self._run.accountant)
         return self._run.spent(max(last_step, self.steps))
+
+    def _begun_epsilon(self, delta: float) -> float:
+        """What `replaced_epsilon` becomes if the plan is replaced now. One that took no step showed nothing."""
+        if self.plan is None or self.steps == self.plan.first_step:
+            return self.replaced_epsilon
+        if self.plan.last_step is None:
+            return math.inf
+        return max(self.replaced_epsilon, replace(self._run, delta=delta).spent(self.plan.last_step).epsilon)
+
+    @property
+    def _name(self) -> str:
+        """A seeded run repeats itself, so it is known by its plan and its past, and not by a random id."""
+        if "unsafe_seed" not in self.caveats:
+            return self.run_id
+        return hashlib.sha256(repr((self._mechanism, self.earlier_runs)).encode()).hexdigest()[:32]
 
     def _close_plan(self) -> None:
         if self.plan is not None:

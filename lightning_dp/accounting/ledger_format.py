@@ -1,15 +1,17 @@
 """Reads the fields of a stored ledger, of this format or an earlier one."""
 
 import copy
+import math
 from typing import Any
 
 from lightning_dp.accounting.budget import Budget
+from lightning_dp.accounting.earlier_runs import EarlierRun
 from lightning_dp.accounting.plan import Plan
 from lightning_dp.accounting.schedule import Decay, Schedule
 from lightning_dp.accounting.side_releases import MEAN, Mean, Request, Series
-from lightning_dp.errors import PrivacyError, require_choice, require_integer
+from lightning_dp.errors import PrivacyError, require_choice, require_integer, require_number
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def read_fields(state: Any) -> dict[str, Any]:
@@ -20,8 +22,12 @@ def read_fields(state: Any) -> dict[str, Any]:
             "Upgrade lightning-dp."
         )
     try:
-        require_choice("version", version, (1, FORMAT_VERSION))
-        return _fields(_from_version_1(state) if version == 1 else state)
+        require_choice("version", version, (1, 2, FORMAT_VERSION))
+        if version == 1:
+            state = _from_version_1(state)
+        if version in (1, 2):
+            state = _from_version_2(state)
+        return _fields(state)
     except (KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise PrivacyError(
@@ -43,6 +49,11 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
+    """It knew of no earlier run or plan."""
+    return state | {"earlier_runs": [], "replaced_epsilon": 0.0, "is_chosen": False}
+
+
 def _fields(state: dict[str, Any]) -> dict[str, Any]:
     if not (isinstance(state["means"], list) and isinstance(state["caveats"], list)):
         raise TypeError("`means` and `caveats` must be lists")
@@ -55,7 +66,19 @@ def _fields(state: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("it has steps but no plan")
     if plan is not None and (steps < plan.first_step or (plan.last_step is not None and steps > plan.last_step)):
         raise ValueError(f"step {steps} lies outside its plan")
-    return {"run_id": state["run_id"], "steps": steps, "plan": plan, "means": means, "caveats": set(state["caveats"])}
+    if state["replaced_epsilon"] != math.inf:
+        require_number("replaced_epsilon", state["replaced_epsilon"], at_least=0)
+    require_choice("is_chosen", state["is_chosen"], (False, True))
+    return {
+        "run_id": state["run_id"],
+        "steps": steps,
+        "plan": plan,
+        "means": means,
+        "caveats": set(state["caveats"]),
+        "earlier_runs": [_exactly(EarlierRun, run) for run in state["earlier_runs"]],
+        "replaced_epsilon": state["replaced_epsilon"],
+        "is_chosen": state["is_chosen"],
+    }
 
 
 def _plan(values: Any, means: list[Mean]) -> Plan:

@@ -76,6 +76,21 @@ class Plan:
         return self.units, self.unit, self.sample_rate, self.schedule, self.bands, self.series
 
     @property
+    def request(self) -> tuple[object, ...]:
+        """What was asked for, whatever σ it was calibrated to."""
+        length = self.schedule.planned_steps
+        return (
+            self.units,
+            self.unit,
+            self.sample_rate,
+            self.budget,
+            self.schedule.decay,
+            length,
+            self.bands,
+            self.series,
+        )
+
+    @property
     def run(self) -> Run:
         training = self.schedule, self.sample_rate, self.horizon, self.series, self.bands, self.skipped_steps
         return Run(self.accountant, self.delta, self.means, *training)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from lightning_dp.accounting.budget import rounded_up
-from lightning_dp.accounting.checkpoint import CHECKPOINT_KEY, read_checkpoint
+from lightning_dp.accounting.checkpoint import CHECKPOINT_KEY, local_path, read_checkpoint
 from lightning_dp.accounting.plan import counted, describe_change
 from lightning_dp.errors import PrivacyError
 
@@ -25,8 +25,8 @@ _CAVEATS = {
         "noise, and the guarantee does not hold against them."
     ),
     "unaccounted_start": (
-        "Training resumed from a checkpoint that has no privacy ledger. ε does not cover what those weights had "
-        "already learned."
+        "Training began from weights that were trained without privacy, or have no privacy ledger. ε does not cover "
+        "what they had already learned."
     ),
 }
 
@@ -53,11 +53,16 @@ class PrivacyReport:
     bands: int
     answered_by: str  # `accountant`, or its stand-in where it could not answer
     caveats: tuple[str, ...]
+    earlier_runs: int = 0  # those that the weights went through before, on the same people
+    earlier_epsilon: float = 0.0  # their part of `epsilon` and `planned_epsilon`
+    is_chosen: bool = False  # picked or stopped by looking at results, so `epsilon` is `planned_epsilon`
 
     @classmethod
     def from_checkpoint(cls, path: str | os.PathLike[str]) -> "PrivacyReport":
         """Account again for the ledger in a checkpoint."""
-        from lightning_dp.accounting.ledger import Ledger  # which imports this module
+        # These import this module.
+        from lightning_dp.accounting.journal import journal_path, read_journal
+        from lightning_dp.accounting.ledger import Ledger
 
         checkpoint = read_checkpoint(path)
         state = checkpoint.get(CHECKPOINT_KEY) if isinstance(checkpoint, dict) else None
@@ -66,17 +71,22 @@ class PrivacyReport:
                 f"{path} holds no privacy ledger, so no guarantee is known for it. "
                 "Use a checkpoint saved by a Trainer with `DPStrategy`."
             )
-        return Ledger.from_dict(state["ledger"]).report()
+        ledger = Ledger.from_dict(state["ledger"])
+        if ledger.is_chosen and (file := local_path(path)) and (journal := journal_path(file.parent, ledger)).exists():
+            ledger.absorb(read_journal(journal).ledger)  # a resume may have gone further, and found nothing better
+        return ledger.report()
 
     def to_dict(self) -> dict[str, Any]:
         """Flat: every value is a number, a string or None."""
-        return asdict(self) | {"caveats": ", ".join(self.caveats)}
+        return asdict(self) | {"caveats": ", ".join(self.caveats), "is_chosen": int(self.is_chosen)}
 
     def __str__(self) -> str:
-        if not self.steps and not self.private_means and not self.clip_norm_estimates:
+        if not (self.steps or self.private_means or self.clip_norm_estimates or self.earlier_runs):
             headline = "Nothing has been released yet: ε = 0."
         elif self.epsilon == math.inf:
-            headline = "No privacy guarantee: ε = ∞, because a release had no noise."
+            is_endless = self.is_chosen and self.noise_multiplier
+            cause = "results decided when to stop, with no limit" if is_endless else "a release had no noise"
+            headline = f"No privacy guarantee: ε = ∞, because {cause}."
         else:
             headline = f"Differentially private with ε = {rounded_up(self.epsilon)}, δ = {self.delta:.6g}."
         lines = (
@@ -97,14 +107,19 @@ class PrivacyReport:
             yield "Preprocessing", f"{' and '.join(before)}, included in ε."
         if self.metric_releases:
             yield "Metrics", f"{counted(self.metric_releases, 'noised release')} of private metrics, included in ε."
+        if self.earlier_runs:
+            runs, epsilon = counted(self.earlier_runs, "run"), rounded_up(self.earlier_epsilon)
+            yield "Earlier", f"{runs} of these weights on the same people, at ε = {epsilon}, included in ε and δ."
         stand_in = "" if self.answered_by == self.accountant else f", as {self.accountant.upper()} could not answer"
         yield "Accountant", f"{_ACCOUNTANTS[self.answered_by]}{stand_in}. ε is an upper bound."
-        if self.steps and self.planned_epsilon > self.epsilon:
+        if self.is_chosen:
+            yield "Selection", "these weights were chosen by looking at results, so ε is that of the whole plan."
+        elif self.steps and self.planned_epsilon > self.epsilon:
             planned = "no last step" if self.planned_steps is None else counted(self.planned_steps, "step")
             yield (
                 "Early stop",
-                f"the plan had {planned}. If the run stopped here because of its results, the guarantee is the "
-                f"planned ε = {rounded_up(self.planned_epsilon)}.",
+                f"the plan had {planned}. If you stopped the run or picked these weights because of its results, "
+                f"the guarantee is the planned ε = {rounded_up(self.planned_epsilon)}.",
             )
         if self.units and self.delta >= 1 / self.units:
             yield (
@@ -116,9 +131,9 @@ class PrivacyReport:
             yield "Caveat", _CAVEATS.get(caveat, caveat)
         yield (
             "Not covered",
-            f"{'other metrics on validation and test data' if self.metric_releases else _HELD_OUT}; hyperparameter "
-            "tuning and other runs on the same data; pretraining data; the number of units N, which is treated as "
-            "public.",
+            f"{'other metrics on validation and test data' if self.metric_releases else _HELD_OUT}; preprocessing "
+            "fitted on the data, such as scaling or a vocabulary, other than by private means; hyperparameter tuning "
+            "and other runs on the same data; pretraining data; the number of units N, which is treated as public.",
         )
 
     def _training(self, first: float, last: float) -> str:

@@ -1,7 +1,9 @@
 """Joins private training to Lightning's loop, whatever the devices."""
 
+import copy
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +15,23 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from lightning_dp.accounting import PrivacyReport
-from lightning_dp.accounting.journal import Journal, replacing
+from lightning_dp import provenance
+from lightning_dp.accounting import Ledger, PrivacyReport
+from lightning_dp.accounting.checkpoint import local_path
+from lightning_dp.accounting.journal import Journal, Stage, replacing
 from lightning_dp.accounting.side_releases import CLIP_NORM
 from lightning_dp.callbacks import InitialClipNorm, PerSampleGradients
 from lightning_dp.callbacks.base import Private
 from lightning_dp.errors import PrivacyError
 from lightning_dp.strategy import lightning_internals, recovery
-from lightning_dp.strategy.dataset_budget import DatasetBudget
+from lightning_dp.strategy.copies import Copies
+from lightning_dp.strategy.dataset_budget import DatasetBudget, cancel_reservation
 from lightning_dp.strategy.fit import PrivateFit
 from lightning_dp.strategy.loader import PoissonLoader, Ticket
-from lightning_dp.strategy.planning import book_and_charge_mean, book_mean, plan_fit
+from lightning_dp.strategy.planning import book_mean, plan_fit
 from lightning_dp.strategy.progress import PrivacyProgress
 from lightning_dp.strategy.refusals import refuse_model_settings, refuse_pairings, refuse_trainer_settings
+from lightning_dp.strategy.selection import is_chosen_checkpoint
 from lightning_dp.strategy.settings import Record, Settings
 from lightning_dp.strategy.stand_in import StandIn
 
@@ -50,6 +56,7 @@ class PrivateStrategy(Private, Strategy):
         #: Counts calls of `private_mean`, inside and outside the Trainer's hooks.
         self.mean_calls: Counter[bool] = Counter()
         self._earlier_records: dict[str, Record] = {}
+        self._copies = Copies()
         self._fit: PrivateFit | None = None
         self._loader: PoissonLoader | None = None
         self._stand_in: StandIn | None = None
@@ -58,7 +65,12 @@ class PrivateStrategy(Private, Strategy):
 
     def report(self) -> PrivacyReport:
         """What has been spent so far, and what that guarantees."""
-        return self.record.ledger.report()
+        ledger = self.record.ledger
+        if ledger.has_released or ledger.plan:
+            return ledger.report()
+        if self.lightning_module is not None:
+            return self._inherit(copy.deepcopy(ledger)).report()
+        return (self._copies.only_ledger() or ledger).report()
 
     def gradient_noise(self) -> dict[Tensor, Tensor]:
         """For each trained parameter, the standard deviation of the noise in an entry of its latest `.grad`."""
@@ -96,6 +108,8 @@ class PrivateStrategy(Private, Strategy):
         trainer = self._trainer
         self.mean_calls[True] = 0
         if trainer.state.fn == TrainerFn.FITTING:
+            if not self.record.ledger.has_released:  # a refused fit may have had another model
+                self.record.ledger = Ledger(self.record.ledger.run_id)
             refuse_trainer_settings(trainer)
             refuse_pairings(trainer, self.settings)
             callbacks = lightning_internals.callbacks(trainer)
@@ -138,36 +152,62 @@ class PrivateStrategy(Private, Strategy):
         Also returns the σ that was booked for `InitialClipNorm`, if its estimate is still to be made.
         """
         trainer, record = self._trainer, self.record
-        record.note_folders(recovery.checkpoint_folders(trainer))
-        folders = self.journal_folders() if self.is_global_zero else []
-        recovery.catch_up(record.ledger, folders)
-        record.ledger = self.broadcast(record.ledger)
+        self._inherit(record.ledger)
+        folders = self._catch_up(trainer)
         is_new, survey_sigma = not record.ledger.steps, None
         if (initial := InitialClipNorm.of(trainer)) and not record.clip_norms:
             share, units = initial.search.budget_share, loader.population.size
             survey_sigma = book_mean(record.ledger, trainer, self.settings, share, units, CLIP_NORM)
         plan_fit(record.ledger, trainer, self.settings, loader)
-        if is_new and recovery.adopt_killed_start(record.ledger, folders):
+        if is_new and recovery.adopt_killed_start(record.ledger, folders, self.settings.noise_multiplier is None):
             plan_fit(record.ledger, trainer, self.settings, loader)
         elif is_new:
             recovery.warn_of_killed_runs(record.ledger, folders)
         record.ledger, record.process_batch_size = self.broadcast(record.ledger), loader.process_batch_size
         if record.ledger.plan and record.ledger.plan.last_step != record.ledger.steps:
-            DatasetBudget(trainer, record).require(record.ledger.planned_epsilon(), record.ledger.delta)
-        journal = Journal(record.ledger, "fresh" if is_new else "saved")
-        for folder in folders:
-            recovery.keep_journal_in(journal, folder)
-        return journal, survey_sigma
+            DatasetBudget(trainer, record).reserve(record.ledger.planned_epsilon(), record.ledger.delta)
+        return self.open_journal(trainer, is_new), survey_sigma
 
-    def journal_folders(self) -> list[Path]:
-        """Those of this fit's checkpoints, and any earlier ones that are still there."""
-        wanted = recovery.checkpoint_folders(self._trainer)
-        return [folder for folder in map(Path, self.record.journal_folders) if folder in wanted or folder.is_dir()]
+    def _inherit(self, ledger: Ledger) -> Ledger:
+        """Add the training that the model has had before."""
+        if self.lightning_module is not None and not self.settings.new_people:
+            for earlier in provenance.ledgers_of(self.lightning_module):
+                ledger.inherit(earlier)
+        return ledger
 
-    def book_mean(self, trainer: Trainer, share: float, units: int) -> float:
-        """Count one Gaussian release on all the units, before it is made. Returns its noise multiplier."""
+    def _catch_up(self, trainer: Trainer, mean_units: int | None = None) -> list[Path]:
+        """Read the journals before anything is booked. Returns the folders that this process keeps them in."""
+        record = self.record
+        self._copies.add(record)
+        record.note_folders(recovery.checkpoint_folders(trainer))
+        folders = self._journal_folders(trainer)
+        recovery.catch_up(record, folders)
+        if mean_units is not None:
+            recovery.adopt_means(record.ledger, folders, mean_units)
+        record.ledger, record.means = self.broadcast((record.ledger, record.means))
+        return folders
+
+    def own_folders(self, trainer: Trainer) -> list[Path]:
+        """Where this fit must keep its journal."""
+        return recovery.checkpoint_folders(trainer)
+
+    def _journal_folders(self, trainer: Trainer) -> list[Path]:
+        """This fit's own, and any earlier ones that are still there."""
+        earlier = [folder for folder in map(Path, self.record.journal_folders) if folder.is_dir()]
+        return list(dict.fromkeys([*self.own_folders(trainer), *earlier])) if self.is_global_zero else []
+
+    def open_journal(self, trainer: Trainer, is_new: bool = False) -> Journal:
+        """Write the record down, or refuse to go on."""
+        stage: Stage = "fresh" if is_new or not self.record.ledger.steps else "saved"
+        return recovery.open_journal(self.record, stage, self._journal_folders(trainer), self.own_folders(trainer))
+
+    def prepare_for_mean(self, trainer: Trainer, units: int) -> None:
+        """Learn all that has been spent, before a release that comes ahead of the plan."""
         self.refuse_lone_release(trainer)
-        return book_and_charge_mean(self.record, trainer, self.settings, share, units)
+        # A checkpoint is about to replace the weights, and has its own ledger.
+        if lightning_internals.is_running(trainer) and not lightning_internals.checkpoint_to_restore(trainer):
+            self._inherit(self.record.ledger)
+        self._catch_up(trainer, units)
 
     def add_up(self, values: Tensor) -> None:
         """Over all processes."""
@@ -206,32 +246,39 @@ class PrivateStrategy(Private, Strategy):
         return self.precision_plugin.post_backward(closure_loss, module)
 
     def teardown(self) -> None:
-        if self._fit is not None:
-            self._fit.close()
-            self._fit = None
-        if self._loader is not None:
-            self._loader.close()
-        super().teardown()
+        fit, self._fit = self._fit, None
+        try:
+            if fit is not None:
+                fit.close()
+        finally:
+            cancel_reservation(self.record)
+            if self._loader is not None:
+                self._loader.close()
+            super().teardown()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """Here and not in a callback, since weights-only checkpoints leave callback state out."""
-        path, fit = recovery.local_path(filepath), self._fit
+        path, fit = local_path(filepath), self._fit
         self.record.note_folders([path.parent] if path else [])
         if fit is not None:
             fit.update_record()
             if path and self.is_global_zero:
-                recovery.keep_journal_in(fit.journal, path.parent)
-        self.record.save_into(checkpoint)
+                fit.journal.keep_in(path.parent)
+        ledger = copy.deepcopy(self.record.ledger)
+        if fit is None:  # the model may have been only evaluated here
+            self._inherit(ledger)
+        ledger.is_chosen |= is_chosen_checkpoint(self._trainer, filepath)
+        replace(self.record, ledger=ledger).save_into(checkpoint)
         if path and self.is_global_zero and type(self.checkpoint_io) is TorchCheckpointIO:
             with replacing(path) as partial:  # Lightning's own move is a copy between file systems
                 super().save_checkpoint(checkpoint, partial, storage_options)
         else:
             super().save_checkpoint(checkpoint, filepath, storage_options)
-        if fit is not None and not recovery.awaits_last_checkpoint(self._trainer):
-            fit.journal.write("saved")
+        if fit is not None and self.is_global_zero and not recovery.awaits_last_checkpoint(self._trainer):
+            fit.expect_checkpoint(filepath)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        path = recovery.local_path(checkpoint_path)
+        path = local_path(checkpoint_path)
         self._loaded_from = [path.parent] if path else []
         return super().load_checkpoint(checkpoint_path, weights_only)
 
@@ -242,7 +289,6 @@ class PrivateStrategy(Private, Strategy):
     def restore_record(self, checkpoint: Mapping[str, Any]) -> None:
         stored = Record.load_from(checkpoint)
         if stored is None:
-            self.record.ledger.caveats.add("unaccounted_start")
             return
         if self.record.ledger.steps and stored.ledger.steps and stored.ledger.run_id != self.record.ledger.run_id:
             # The ledger describes the weights. Ours is put aside, in case its weights come back.

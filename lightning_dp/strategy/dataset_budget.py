@@ -1,15 +1,24 @@
 """Charges a run to its dataset's ledger. The first process keeps the file, and every process hears a refusal."""
 
+import uuid
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_dp.accounting import reservations
 from lightning_dp.accounting.dataset_ledger import DatasetLedger
 from lightning_dp.callbacks import PrivacyBudget
 from lightning_dp.errors import PrivacyError
 from lightning_dp.strategy.settings import Record
+
+
+def cancel_reservation(record: Record) -> None:
+    if record.dataset_ledger and record.reservation:
+        reservations.cancel(Path(record.dataset_ledger), record.reservation)
+        record.reservation = None
 
 
 class DatasetBudget:
@@ -21,9 +30,17 @@ class DatasetBudget:
         if (callback := PrivacyBudget.of(trainer)) and callback.ledger:
             record.dataset_ledger = str(callback.ledger.path)
 
-    def require(self, epsilon: float, delta: float) -> None:
-        run = self._record.ledger
-        self._on_file(lambda file: file.require(epsilon, delta, run.run_id, run.steps, unit=run.unit))
+    def reserve(self, epsilon: float, delta: float) -> None:
+        """Until training is charged, or the fit ends."""
+        record, run = self._record, self._record.ledger
+
+        def reserve(file: DatasetLedger) -> None:
+            if record.reservation is None:
+                record.reservation = uuid.uuid4().hex
+                weakref.finalize(record, reservations.cancel, file.path, record.reservation)
+            file.reserve(record.reservation, epsilon, delta, run.run_id, run.steps, run.unit)
+
+        self._on_file(reserve)
 
     def charge_once(self, next_steps: int = 1) -> None:
         """All that the run has booked or planned. Call it just before a release, so that a refused run is free."""
@@ -35,10 +52,13 @@ class DatasetBudget:
             place = f"{model} in {Path(self._trainer.default_root_dir).resolve()}"
             place += f", with caveats: {', '.join(sorted(run.caveats))}" if run.caveats else ""
             terms: dict[str, Any] = {"key": run.run_id, "progress": run.steps, "next_steps": next_steps}
+            terms["reservation"] = self._record.reservation
             file.charge(run.planned_epsilon(), run.delta, kind="training", description=place, unit=run.unit, **terms)
 
         self._on_file(charge)
         self._is_charged = True
+        if next_steps:
+            cancel_reservation(self._record)
 
     def before_step(self) -> None:
         """Once a step has followed a point to resume from, a second resume from there is a fork."""
@@ -66,5 +86,10 @@ class DatasetBudget:
                 action(DatasetLedger(self._record.dataset_ledger))
             except PrivacyError as error:
                 refusal = str(error)
+            except OSError as error:
+                refusal = (
+                    f"The ledger {self._record.dataset_ledger} cannot be written ({error.strerror}), and nothing is "
+                    "released before it is written down. Make room in its folder, and allow writing there."
+                )
         if refusal := self._trainer.strategy.broadcast(refusal):
             raise PrivacyError(refusal)

@@ -11,14 +11,16 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, distributed
 
+from lightning_dp import provenance
 from lightning_dp.accounting.journal import idle_journals, read_journal, replacing
 from lightning_dp.errors import PrivacyError, require_choice, suggests_arguments
 from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.agreement import refuse_disagreement
 from lightning_dp.strategy.base import PrivateStrategy
+from lightning_dp.strategy.dataset_budget import cancel_reservation
 from lightning_dp.strategy.settings import Record, Settings
 
-_FINAL_RECORD, _EARLY_RECORD = "record.json", "early-record.json"
+_RECORD = "record.json"
 
 
 class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
@@ -38,7 +40,8 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
         start_method: As for `DDPStrategy`, like the next two.
         process_group_backend: By default NCCL on CUDA, and otherwise gloo.
         timeout: How long a process waits for the others.
-        bands: As for `DPStrategy`.
+        bands: As for `DPStrategy`, like the next.
+        new_people: Declares that the model's earlier training was on other people's data.
     """
 
     strategy_name = "distributed_dp"
@@ -57,6 +60,7 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
         process_group_backend: str | None = None,
         timeout: timedelta | None = None,
         bands: int | Literal["auto"] = 1,
+        new_people: bool = False,
     ) -> None:
         require_choice("start_method", start_method, ("popen", "spawn", "fork", "forkserver"))
         if not isinstance(timeout, timedelta | None):
@@ -71,6 +75,7 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
                 log_raw_metrics,
                 unsafe_seed,
                 bands,
+                new_people,
             ),
             start_method=start_method,
             process_group_backend=process_group_backend,
@@ -96,11 +101,6 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
                 "Here each process would draw a `private_mean` of its own. Call it in `setup` or `on_fit_start`."
             )
 
-    def book_mean(self, trainer: Trainer, share: float, units: int) -> float:
-        sigma = super().book_mean(trainer, share, units)
-        self._send_back(_EARLY_RECORD)  # there is no journal yet
-        return sigma
-
     def on_train_start(self) -> None:
         if self._loader is not None:
             refuse_disagreement(self._trainer, self.settings, self._loader)
@@ -119,17 +119,24 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
 
     def _launch_and_collect(self, launch: Any, *args: Any, **kwargs: Any) -> Any:
         """A spawned process's state does not come back by itself. Its journal does, even if it is killed."""
-        fits = kwargs["trainer"].state.fn == TrainerFn.FITTING
+        fits, model = kwargs["trainer"].state.fn == TrainerFn.FITTING, self.lightning_module
+        assert model is not None
+        provenance.pack(model)
+        trail = provenance.Trail(model)
         with tempfile.TemporaryDirectory() as name:
             folder = self._return_folder = Path(name).resolve()
             try:
                 return launch(*args, **kwargs)
             finally:
                 self._return_folder = None
-                for path in filter(Path.exists, (folder / _EARLY_RECORD, folder / _FINAL_RECORD)):
+                cancel_reservation(self.record)
+                if (path := folder / _RECORD).exists():
                     self._take_back(Record.load_from(json.loads(path.read_text())) or self.record, fits)
-                for path in () if (folder / _FINAL_RECORD).exists() else idle_journals(folder):
-                    self.record.ledger = read_journal(path).ledger
+                else:
+                    for journal in map(read_journal, idle_journals(folder)):
+                        self.record.ledger, self.record.means = journal.ledger, journal.values
+                self._copies.add(self.record)
+                trail.end(self.record.ledger)
 
     def _take_back(self, record: Record, was_fit: bool) -> None:
         """Only a fit sends its weights back. Another run's checkpoint that was merely evaluated is not ours."""
@@ -137,16 +144,13 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
         if was_fit or not own.steps or own.run_id == record.ledger.run_id:
             self.record = record
 
-    def journal_folders(self) -> list[Path]:
-        return [*super().journal_folders(), *filter(None, [self._return_folder])]
+    def own_folders(self, trainer: Trainer) -> list[Path]:
+        return [*super().own_folders(trainer), *filter(None, [self._return_folder])]
 
     def teardown(self) -> None:
         super().teardown()
-        self._send_back(_FINAL_RECORD)
-
-    def _send_back(self, file_name: str) -> None:
         if self._return_folder and self.local_rank == 0:
             state: dict[str, Any] = {}
             self.record.save_into(state)
-            with replacing(self._return_folder / file_name) as partial:
+            with replacing(self._return_folder / _RECORD) as partial:
                 partial.write_text(json.dumps(state))

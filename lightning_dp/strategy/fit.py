@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
@@ -16,6 +17,7 @@ from lightning_dp.gradients import ClippedSum
 from lightning_dp.gradients.norm_survey import NormSurvey
 from lightning_dp.mechanism import BandedNoise, Noise, QuantileSearch, Sampler, release_step
 from lightning_dp.mechanism.release import Processes
+from lightning_dp.provenance import Trail
 from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.clip_norms import ClipNorms
 from lightning_dp.strategy.dataset_budget import DatasetBudget
@@ -24,7 +26,9 @@ from lightning_dp.strategy.loader import PoissonLoader
 from lightning_dp.strategy.parameter_groups import Unfreezing, optimized
 from lightning_dp.strategy.refusals import refuse_parameters
 from lightning_dp.strategy.repeated_releases import RepeatedReleases
+from lightning_dp.strategy.selection import is_chosen_stop
 from lightning_dp.strategy.settings import Record, Settings
+from lightning_dp.strategy.signals import DeferredSignals
 from lightning_dp.strategy.step_runner import StepRunner
 
 
@@ -64,7 +68,12 @@ class PrivateFit:
         self._total: ClippedSum | None = None
         self._holds_raw_sum = False
         self._outputs: dict[str, Any] = {}
+        self._expected_checkpoint: Any = None
+        self.signals, self.trail = DeferredSignals(trainer), Trail(self._module)
+        self.trail.begin(self.ledger)
         self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self.trail.end, self.ledger)
+        self._cleanup.enter_context(self.signals.during_fit())
         self._cleanup.enter_context(self.runner.withholding.during_fit())
 
     @property
@@ -101,6 +110,7 @@ class PrivateFit:
         assert self._total is not None
         assert self._holds_raw_sum
         self._dataset_budget.before_step()
+        self._look_for_checkpoint()
         self._holds_raw_sum = False
         norms = self.clip_norms
         count_share = norms.tracking.budget_share if norms.tracking else 0.0
@@ -122,16 +132,34 @@ class PrivateFit:
         return {parameter: stds[group] for parameter, group in self._total.group_of.items()}
 
     def update_record(self) -> None:
+        self._note_stop()
         self.clip_norms.remember()
+        self.trail.note(self.ledger)
         self._dataset_budget.note_resumable()
 
+    def expect_checkpoint(self, location: Any) -> None:
+        """A plugin may write it later, in a thread, or fail to. Until it is there, a restart can only start again."""
+        self._expected_checkpoint = location
+        self._look_for_checkpoint()
+
     def close(self) -> None:
-        self._cleanup.close()
-        # Another process's death reaches this one as an ordinary error.
-        may_have_lost_peer = self._trainer.interrupted and self._processes.world_size > 1
-        self.journal.close(was_killed=self._trainer.received_sigterm or may_have_lost_peer)
+        self._note_stop()
+        try:
+            self._cleanup.close()
+        finally:
+            self.journal.close(has_ended=not (self._trainer.interrupted or self._trainer.received_sigterm))
         self.update_record()
         self._total, self._noise = None, Noise(self._random)
+
+    def _note_stop(self) -> None:
+        if not self.is_over and is_chosen_stop(self._trainer):
+            self.ledger.is_chosen = True
+
+    def _look_for_checkpoint(self) -> None:
+        location = self._expected_checkpoint
+        if location and (self.journal.stage == "saved" or get_filesystem(location).exists(str(location))):
+            self._expected_checkpoint = None
+            self.journal.write("saved")
 
     def _trainable(self) -> list[Tensor]:
         """Whatever is trainable now, which may change during a run. Clears all gradients."""

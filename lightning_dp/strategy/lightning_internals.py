@@ -47,6 +47,10 @@ def wrap_launch(strategy: Any, wrapper: Callable[..., Any]) -> None:
     strategy._launcher.launch = partial(wrapper, strategy._launcher.launch)
 
 
+def requeue_signal(trainer: Trainer) -> int | None:
+    return getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
+
+
 def devices_were_chosen() -> bool:
     return _callers_argument("__init__", "devices") != "auto"
 

@@ -7,10 +7,14 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_dp.accounting.budget import delta_for
+from lightning_dp.accounting.side_releases import MEAN
 from lightning_dp.errors import PrivacyError, require_number
 from lightning_dp.mechanism import SecretRandom, release_mean
 from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.base import PrivateStrategy
+from lightning_dp.strategy.dataset_budget import DatasetBudget
+from lightning_dp.strategy.planning import book_mean, budget_left
 
 
 def private_mean(trainer: Trainer, values: Any, bound: float, budget_share: float) -> Tensor:
@@ -61,12 +65,26 @@ def released_once(
     if call not in record.means:
         if strategy.is_training:
             raise PrivacyError(f"`{name}` was called after σ was fixed. Call it in `setup` or `on_fit_start`.")
-        sigma = strategy.book_mean(trainer, budget_share, len(rows))
+        strategy.prepare_for_mean(trainer, len(rows))
+    if call not in record.means:  # the journal may have had it
+        sigma = _book(strategy, trainer, budget_share, len(rows))
         value = release(sigma, settings.random("mean", len(record.ledger.means)))
         # The first process's draw is the release. The others' are never seen.
         record.means[call], record.ledger = strategy.broadcast((value.flatten().tolist(), record.ledger))
+        strategy.open_journal(trainer).close()
     dtype = rows.dtype if rows.is_floating_point() else torch.get_default_dtype()
     return torch.tensor(record.means[call], dtype=dtype, device=rows.device)
+
+
+def _book(strategy: PrivateStrategy, trainer: Trainer, share: float, units: int) -> float:
+    """Write down one Gaussian release on all the units, before it is made. Returns its noise multiplier."""
+    ledger, dataset_budget = strategy.record.ledger, DatasetBudget(trainer, strategy.record)
+    if budget := budget_left(ledger, trainer):  # or the mean could be paid for, and training then refused
+        dataset_budget.reserve(budget.spendable, delta_for(units, budget))
+    sigma = book_mean(ledger, trainer, strategy.settings, share, units, MEAN)
+    strategy.open_journal(trainer).close()
+    dataset_budget.charge_once(next_steps=0)
+    return sigma
 
 
 def as_rows(values: Any) -> Tensor:

@@ -4,23 +4,21 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_dp.accounting import Ledger
-from lightning_dp.accounting.budget import delta_for
+from lightning_dp.accounting import Budget, Ledger
+from lightning_dp.accounting.earlier_runs import left_of
 from lightning_dp.accounting.planning import MOST_BANDS
-from lightning_dp.accounting.side_releases import MEAN
 from lightning_dp.callbacks import NoiseDecay, PrivacyBudget
 from lightning_dp.callbacks.base import RepeatedRelease
 from lightning_dp.strategy import lightning_internals
-from lightning_dp.strategy.dataset_budget import DatasetBudget
 from lightning_dp.strategy.loader import PoissonLoader
-from lightning_dp.strategy.settings import Record, Settings
+from lightning_dp.strategy.settings import Settings
 
 # The most numbers of noise history that `bands="auto"` keeps: 2 GiB in float32.
 _MOST_HISTORY = 2**29
 
 
 def plan_fit(ledger: Ledger, trainer: Trainer, settings: Settings, loader: PoissonLoader) -> None:
-    budget, decay = PrivacyBudget.of(trainer), NoiseDecay.of(trainer)
+    decay = NoiseDecay.of(trainer)
     weights = sum(parameter.numel() for parameter in trainer.lightning_module.parameters() if parameter.requires_grad)
     ledger.plan_training(
         units=loader.population.size,
@@ -30,7 +28,7 @@ def plan_fit(ledger: Ledger, trainer: Trainer, settings: Settings, loader: Poiss
         steps=lightning_internals.steps_left(trainer),
         noise_multiplier=settings.noise_multiplier,
         decay=decay.decay if decay else None,
-        budget=budget.budget if budget else None,
+        budget=budget_left(ledger, trainer),
         accountant=settings.accountant,
         bands=settings.bands,
         most_bands=min(MOST_BANDS, _MOST_HISTORY // max(1, weights)),
@@ -41,7 +39,7 @@ def plan_fit(ledger: Ledger, trainer: Trainer, settings: Settings, loader: Poiss
 
 
 def book_mean(ledger: Ledger, trainer: Trainer, settings: Settings, share: float, units: int, purpose: str) -> float:
-    budget = callback.budget if (callback := PrivacyBudget.of(trainer)) else None
+    budget = budget_left(ledger, trainer)
     terms: dict[str, Any] = {"units": units, "budget": budget, "accountant": settings.accountant}
     sigma = ledger.mean_noise_multiplier(share=share, noise_multiplier=settings.noise_multiplier, **terms)
     ledger.book_mean(sigma, purpose=purpose, **terms)
@@ -49,10 +47,7 @@ def book_mean(ledger: Ledger, trainer: Trainer, settings: Settings, share: float
     return sigma
 
 
-def book_and_charge_mean(record: Record, trainer: Trainer, settings: Settings, share: float, units: int) -> float:
-    dataset_budget = DatasetBudget(trainer, record)
-    if callback := PrivacyBudget.of(trainer):  # or the mean would be paid for, and training then refused
-        dataset_budget.require(callback.budget.spendable, delta_for(units, callback.budget))
-    sigma = book_mean(record.ledger, trainer, settings, share, units, MEAN)
-    dataset_budget.charge_once(next_steps=0)
-    return sigma
+def budget_left(ledger: Ledger, trainer: Trainer) -> Budget | None:
+    """What earlier runs of the weights have left of the Trainer's budget."""
+    callback = PrivacyBudget.of(trainer)
+    return left_of(callback.budget, ledger.earlier_runs) if callback else None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_dp.accounting.earlier_runs import spent_by
 from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.fit import PrivateFit
 
@@ -31,8 +32,19 @@ class PrivacyProgress(Callback):
         if any(_names_files_by_privacy(checkpoint, trainer) for checkpoint in trainer.checkpoint_callbacks):
             self._refresh(trainer)
         if trainer.progress_bar_callback and time.monotonic() - self._shown_at > _PROGRESS_BAR_SECONDS:
-            trainer.progress_bar_metrics[_EPSILON] = fit.ledger.epsilon()
+            trainer.progress_bar_metrics[_EPSILON] = _values(fit)[_EPSILON]
             self._shown_at = time.monotonic()
+        if not lightning_internals.accumulates(trainer):
+            fit.signals.deliver()
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        # Several processes may have different numbers of batches, so they have no such point in common.
+        if (fit := self._current_fit()) and trainer.world_size == 1:
+            fit.signals.deliver()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if fit := self._current_fit():
+            fit.signals.deliver()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._refresh(trainer)
@@ -44,6 +56,7 @@ class PrivacyProgress(Callback):
             # Every process has the same value. Lightning would warn about each one that is not synchronised.
             pl_module.log(name, value, prog_bar=name == _EPSILON, sync_dist=True, reduce_fx="max")
         fit.unclipped_fractions.clear()
+        fit.trail.note(fit.ledger)
         self._shown_at = time.monotonic()
 
     def _refresh(self, trainer: Trainer) -> None:
@@ -61,9 +74,10 @@ def _names_files_by_privacy(checkpoint: Any, trainer: Trainer) -> bool:
 
 def _values(fit: PrivateFit) -> dict[str, float]:
     epsilon, budget = fit.ledger.epsilon(), fit.plan.budget
+    earlier_epsilon, earlier_delta = spent_by(fit.ledger.earlier_runs)
     values = {
-        _EPSILON: epsilon,
-        "privacy/delta": fit.plan.delta,
+        _EPSILON: earlier_epsilon + epsilon,
+        "privacy/delta": earlier_delta + fit.plan.delta,
         "privacy/epsilon_remaining": max(0.0, budget.epsilon - epsilon) if budget else math.inf,
         "privacy/noise_multiplier": fit.plan.schedule.sigma(max(0, fit.ledger.steps - 1)),
         "privacy/max_grad_norm": float(fit.clip_norms.overall),

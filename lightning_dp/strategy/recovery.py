@@ -1,25 +1,20 @@
 """Finds the steps that a crash left out of the checkpoints, and keeps the journal that will find the next ones."""
 
 import contextlib
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from fsspec.implementations.local import LocalFileSystem
-from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_dp.accounting import Ledger
-from lightning_dp.accounting.journal import Journal, idle_journals, journal_path, read_journal
+from lightning_dp.accounting.checkpoint import local_path
+from lightning_dp.accounting.journal import Entry, Journal, Stage, idle_journals, journal_path, read_journal
+from lightning_dp.accounting.side_releases import MEAN
 from lightning_dp.errors import PrivacyError
+from lightning_dp.strategy.settings import Record
 
-
-def local_path(location: Any) -> Path | None:
-    if isinstance(location, str | os.PathLike) and isinstance(get_filesystem(os.fspath(location)), LocalFileSystem):
-        return Path(os.fspath(location).removeprefix("file://")).resolve()
-    return None
+_ELSEWHERE = "If this is another experiment, give it a checkpoint folder of its own."
 
 
 def checkpoint_folders(trainer: Trainer) -> list[Path]:
@@ -27,10 +22,10 @@ def checkpoint_folders(trainer: Trainer) -> list[Path]:
     locations = [location for callback in callbacks if (location := getattr(callback, "dirpath", None))]
     folders = [folder for location in locations if (folder := local_path(location))]
     if locations and not folders:
-        folders = list(filter(None, [local_path(trainer.default_root_dir)]))
-        where = f"in {folders[0]}. Keep that folder" if folders else "nowhere. Give a local `default_root_dir`"
+        folders = [local_path(trainer.default_root_dir) or Path.cwd()]
         rank_zero_warn(
-            f"Checkpoints are remote, so the privacy journal is kept {where}, or ε omits steps lost in a crash."
+            f"Checkpoints are remote, so the privacy journal is kept in {folders[0]}. Keep that folder, or ε omits "
+            "steps lost in a crash."
         )
     return folders
 
@@ -43,26 +38,52 @@ def awaits_last_checkpoint(trainer: Trainer) -> bool:
     )
 
 
-def catch_up(ledger: Ledger, folders: Iterable[Path]) -> None:
-    """Add what this run's journals hold beyond the ledger."""
-    saved_steps = ledger.steps
+def catch_up(record: Record, folders: Iterable[Path]) -> None:
+    """Add what this run's journals hold beyond the record."""
+    ledger, saved_steps = record.ledger, record.ledger.steps
     for path in (journal_path(folder, ledger) for folder in folders):
         if path.exists():
-            ledger.absorb(read_journal(path).ledger)
+            entry = read_journal(path)
+            ledger.absorb(entry.ledger)
+            record.means = entry.values | record.means
     if lost := ledger.steps - saved_steps:
         rank_zero_info(f"{lost:,} steps were taken after this checkpoint. Their logs were released, so they count.")
 
 
-def adopt_killed_start(ledger: Ledger, folders: Iterable[Path]) -> bool:
-    """A run that is killed before its first checkpoint can only start again. If this is that run, go on counting."""
-    assert ledger.plan is not None
-    for path in (path for folder in folders for path in idle_journals(folder)):
-        earlier, stage = read_journal(path)
-        if stage == "fresh" and earlier.steps and earlier.plan and earlier.plan.mechanism == ledger.plan.mechanism:
-            rank_zero_info(f"The same run was killed after {earlier.steps:,} steps, which count. See {path}.")
-            ledger.absorb(earlier)
+def adopt_means(ledger: Ledger, folders: Iterable[Path], units: int) -> None:
+    """Count the means of a start that failed before step 1. Their values are not used: the data may have been fixed."""
+    for path, entry in _failed_starts(folders):
+        known = {mean.id for mean in ledger.means}
+        means = [m for m in entry.ledger.means if m.purpose == MEAN and m.units == units and m.id not in known]
+        if means and not entry.ledger.steps:
+            rank_zero_info(f"An earlier start drew private means, which count. See {path}. {_ELSEWHERE}")
+            ledger.absorb(Ledger(ledger.run_id, plan=ledger.plan, means=means))
+
+
+def adopt_killed_start(ledger: Ledger, folders: Iterable[Path], is_calibrated: bool) -> bool:
+    """A run that ends before its first checkpoint can only start again. If this is that run, go on counting."""
+    for path, entry in _failed_starts(folders):
+        if entry.ledger.steps and _has_same_plan(entry.ledger, ledger, is_calibrated):
+            steps = entry.ledger.steps
+            rank_zero_info(f"The same run was cut off after {steps:,} steps, which count. See {path}. {_ELSEWHERE}")
+            ledger.absorb(entry.ledger)
             return True
     return False
+
+
+def _failed_starts(folders: Iterable[Path]) -> Iterator[tuple[Path, Entry]]:
+    for folder in folders:
+        for path in idle_journals(folder):
+            if (entry := read_journal(path)).stage == "fresh":
+                yield path, entry
+
+
+def _has_same_plan(first: Ledger, second: Ledger, is_calibrated: bool) -> bool:
+    if first.plan is None or second.plan is None:
+        return False
+    if is_calibrated and first.plan.means != second.plan.means:  # lost means change σ, so compare what was asked for
+        return first.plan.request == second.plan.request
+    return first.plan.mechanism == second.plan.mechanism
 
 
 def warn_of_killed_runs(ledger: Ledger, folders: Iterable[Path]) -> None:
@@ -77,7 +98,7 @@ def warn_of_killed_runs(ledger: Ledger, folders: Iterable[Path]) -> None:
     for folder in sorted(nearby):
         with contextlib.suppress(OSError, PrivacyError):  # these are other runs' files
             for path in idle_journals(folder):
-                other, stage = read_journal(path)
+                other, stage, _ = read_journal(path)
                 if stage != "ended" and other.steps and other.plan and other.plan.mechanism == ledger.plan.mechanism:
                     rank_zero_warn(
                         f"A run with the same plan was killed after {other.steps:,} steps, which are not in this run's "
@@ -86,11 +107,29 @@ def warn_of_killed_runs(ledger: Ledger, folders: Iterable[Path]) -> None:
                     )
 
 
-def keep_journal_in(journal: Journal, folder: Path) -> None:
+def open_journal(record: Record, stage: Stage, folders: Sequence[Path], own_folders: Sequence[Path]) -> Journal:
+    """A restart reads the fit's `own_folders`, so with those written, an earlier fit's folder may be read-only."""
+    journal = Journal(record.ledger, stage, record.means)
     try:
-        journal.keep_in(folder)
-    except OSError as error:
-        rank_zero_warn(
-            f"The privacy journal cannot be written in {folder} ({error.strerror}). If you resume from there again, "
-            "ε will omit the steps of this fit."
-        )
+        for folder in folders:
+            try:
+                journal.keep_in(folder, is_lasting=folder in own_folders)
+            except PrivacyError as error:
+                if folder in own_folders or not own_folders or not isinstance(error.__cause__, OSError):
+                    raise
+                rank_zero_warn(f"{folder} cannot be written, so the privacy journal is kept in {own_folders[0]} only.")
+    except BaseException:
+        journal.close()
+        raise
+    _remove_adopted(record.ledger, folders)
+    return journal
+
+
+def _remove_adopted(ledger: Ledger, folders: Iterable[Path]) -> None:
+    """Journals with nothing but means that this run has taken over, which the next run must not count again."""
+    known = {mean.id for mean in ledger.means}
+    with contextlib.suppress(OSError, PrivacyError):  # these are other runs' files
+        for path, entry in _failed_starts(folders) if known else ():
+            drawn = {mean.id for mean in entry.ledger.means if mean.purpose == MEAN}
+            if drawn and drawn <= known and not entry.ledger.steps:
+                path.unlink()

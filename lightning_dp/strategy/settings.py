@@ -25,6 +25,7 @@ class Settings:
     log_raw_metrics: bool
     unsafe_seed: int | None
     bands: int | Literal["auto"]
+    new_people: bool = False
 
     def __post_init__(self) -> None:
         if self.noise_multiplier is not None:
@@ -33,6 +34,7 @@ class Settings:
         require_choice("accountant", self.accountant, ACCOUNTANTS)
         require_choice("log_raw_metrics", self.log_raw_metrics, (False, True))
         require_choice("compile", self.compile, (False, True))
+        require_choice("new_people", self.new_people, (False, True))
         if self.bands != "auto":
             require_integer("bands", self.bands, at_least=1)
         if self.unsafe_seed is not None:
@@ -60,6 +62,8 @@ class Record:
     journal_folders: list[str] = field(default_factory=list)
     #: The path of the dataset's ledger, if the run is charged to one.
     dataset_ledger: str | None = None
+    #: The name of the run's reservation in that ledger. It ends with the process, so it is not saved.
+    reservation: str | None = None
 
     def save_into(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[CHECKPOINT_KEY] = {

@@ -26,6 +26,8 @@ class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
         unsafe_seed: Make batches and noise repeatable, for debugging. Whoever knows it can remove the noise.
         bands: Above 1, the noise of that many successive steps is correlated so that it partly cancels, at the cost
             of that many copies of the gradient in memory. "auto" takes the number with the least expected error.
+        new_people: Declares that nobody in this data was in the data that the model was trained on before. Otherwise
+            the ε of that training counts against the budget, and is part of the report.
     """
 
     strategy_name = "dp"
@@ -41,6 +43,7 @@ class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
         log_raw_metrics: bool = False,
         unsafe_seed: int | None = None,
         bands: int | Literal["auto"] = 1,
+        new_people: bool = False,
     ) -> None:
         super().__init__(
             Settings(
@@ -52,6 +55,7 @@ class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
                 log_raw_metrics,
                 unsafe_seed,
                 bands,
+                new_people,
             )
         )
 

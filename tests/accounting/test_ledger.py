@@ -163,4 +163,4 @@ def test_every_missing_or_mangled_field_is_refused():
 
 def test_a_newer_format_is_refused():
     with pytest.raises(PrivacyError, match="Upgrade"):
-        Ledger.from_dict(Ledger().to_dict() | {"version": 3})
+        Ledger.from_dict(Ledger().to_dict() | {"version": 4})

@@ -83,7 +83,7 @@ def planting_strategy(trainer: Trainer) -> Planting:
         own = (DistributedDPStrategy if trainer.world_size > 1 else DPStrategy)(0.0, _NO_CLIPPING)
     if getattr(own, "_start_method", "popen") != "popen":
         raise PrivacyError("Spawned or forked processes cannot hand back an audit. Leave `start_method` at popen.")
-    options = asdict(replace(own.settings, log_raw_metrics=False))
+    options = asdict(replace(own.settings, log_raw_metrics=False, new_people=True))
     if isinstance(own, DistributedDPStrategy):
         options["process_group_backend"] = own.process_group_backend
     return type(type(own).__name__, (Planting, type(own)), {})(**options)

@@ -75,7 +75,9 @@ def tune(
     def identify(fitting: L.Trainer) -> dict[str, str]:
         module = fitting.lightning_module
         rates = [{**group, "params": len(group["params"])} for o in fitting.optimizers for group in o.param_groups]
-        privacy = [asdict(experiment.settings), experiment.budget, experiment.start]
+        # Left out unless it is set, so that a stored search from before the argument keeps its digest.
+        settings = {name: value for name, value in asdict(experiment.settings).items() if name != "new_people" or value}
+        privacy = [settings, experiment.budget, experiment.start]
         return {
             "model": digest([description(module), dict(module.hparams), rates]),
             "settings": digest([sorted(plain.items()), privacy, [[repr(c), vars(c)] for c in experiment.callbacks]]),

@@ -1,0 +1,40 @@
+"""Imports one module as soon as another has been imported, without importing that other one."""
+
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def import_after(awaited: str, follower: str) -> None:
+    if awaited in sys.modules:
+        importlib.import_module(follower)
+    else:
+        sys.meta_path.insert(0, _Finder(awaited, follower))
+
+
+class _Finder:
+    def __init__(self, awaited: str, follower: str) -> None:
+        self._awaited, self._follower = awaited, follower
+        self._is_finding = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self._awaited or self._is_finding:
+            return None
+        self._is_finding = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_finding = False
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_follow(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == self._awaited:
+                    importlib.import_module(self._follower)
+
+            spec.loader.exec_module = execute_and_follow  # type: ignore[method-assign]
+        return spec
