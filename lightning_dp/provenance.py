@@ -45,6 +45,7 @@ class Trail:
     """Follows a model through one private fit."""
 
     def __init__(self, model: nn.Module) -> None:
+        note_plain_training()  # or this fit's steps could pass for an earlier optimizer's
         self._model = model
         self._before = _digests(model.parameters())
         self._old_marks = {module: vars(module).get(_MARK) for module in model.modules()}
@@ -111,7 +112,8 @@ def _remember(parameters: Iterable[Tensor], before: Any, text: str) -> list[Tens
         sample = _sample(parameter)
         if hash(sample) != before.get(parameter):
             changed.append(parameter)
-            if len(set(sample)) > 1:  # a new model may hold a constant too
+            # A new model may hold a constant too. And values that are known already were loaded, and not learned.
+            if len(set(sample)) > 1 and not (text == _NOT_PRIVATE and hash(sample) in _ledger_of_digest):
                 _ledger_of_digest[hash(sample)] = text
     return changed
 

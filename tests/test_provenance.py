@@ -10,8 +10,17 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_dp import DPStrategy, PrivacyBudget, PrivacyError, PrivacyReport, PrivacyUnits, private_mean
+from lightning_dp import (
+    DistributedDPStrategy,
+    DPStrategy,
+    PrivacyBudget,
+    PrivacyError,
+    PrivacyReport,
+    PrivacyUnits,
+    private_mean,
+)
 from tests.accounting.helpers import composed
+from tests.distributed.processes import start
 from tests.helpers import Task, classify, mlp, quiet_trainer, table
 from tests.strategy.helpers import Validated, loader
 
@@ -130,6 +139,28 @@ def test_earlier_training_without_privacy_is_stated(train):
     assert fit(copy.deepcopy(model)).strategy.report().caveats == ("unaccounted_start",)
     assert fit(model, new_people=True).strategy.report().caveats == ()
     assert fit(untrained).strategy.report().caveats == ()
+
+
+def test_private_values_keep_their_ledger_in_a_model_that_had_a_plain_optimizer():
+    private, plain = fit(Validated()).lightning_module, Validated()
+    by_hand(plain)
+    plain.load_state_dict(private.state_dict())
+    assert fit(plain).strategy.report().earlier_runs == 1
+
+
+def fit_twice_in_forked_processes():
+    model = Validated()
+    for earlier_runs in range(2):
+        trainer = quiet_trainer(DistributedDPStrategy(SIGMA, start_method="fork"), devices=2)
+        trainer.fit(model, loader())
+        assert trainer.strategy.report().earlier_runs == earlier_runs
+
+
+def test_the_ledger_comes_back_with_weights_that_other_processes_trained():
+    process = start(fit_twice_in_forked_processes)
+    process.join(90)
+    process.kill()
+    assert process.exitcode == 0
 
 
 def test_a_trained_model_stands_alone_and_a_seeded_one_repeats():
