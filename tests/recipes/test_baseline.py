@@ -10,7 +10,7 @@ from tests.cli.conftest import cli  # noqa: F401
 
 
 def test_the_fraud_baseline_on_a_small_table_comes_near_the_true_odds(cli):  # noqa: F811
-    """Each city has a row or two, and says nothing. A baseline that learns them by heart falls 0.1 short."""
+    """Each city has a row or two, and says nothing. A baseline that learns them by heart falls short."""
     rng, trained, rows = np.random.default_rng(0), 1000, 5000
     amount = rng.normal(size=rows)
     label = (rng.random(rows) < 1 / (1 + np.exp(3 - amount))).astype(int)
@@ -18,6 +18,7 @@ def test_the_fraud_baseline_on_a_small_table_comes_near_the_true_odds(cli):  # n
     split = np.where(np.arange(rows) < trained, "train", "test")
     pd.DataFrame({"amount": amount, **places, "label": label, "split": split}).to_csv("small.csv", index=False)
 
-    assert cli("run", "fraud", "--data.path", "small.csv", "--no-privacy", "--out", "out").status == 0
+    data = ("--data.path", "small.csv", "--data.unit", "row")
+    assert cli("run", "fraud", *data, "--no-privacy", "--out", "out").status == 0
     best = float(binary_auroc(as_tensor(amount[trained:]), as_tensor(label[trained:])))
     assert json.loads(Path("out/result.json").read_text())["test_auroc"] > best - 0.02
