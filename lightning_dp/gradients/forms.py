@@ -21,6 +21,8 @@ from lightning_dp.gradients.rounding import GramSums, Norms, relative_error, und
 _RUN = {"cpu": 256, "other": 1024}
 # Up to this many positions, as in a layer that is called twice, a CPU can afford Gram matrices in float64.
 _FEW_POSITIONS = 4
+# For a unit with more positions than this, a CPU writes a small weight's gradient out, which is exact and as quick.
+_MANY_POSITIONS, _SMALL_WEIGHT = 32, 1 << 16
 
 
 class Factors(NamedTuple):
@@ -153,7 +155,10 @@ class Outer(Form):
         return Outer(self.left[rows], self.right[rows])
 
     def pooled(self, members: Members) -> Form:
-        return Outer(members.gather_real(self.left).flatten(1, 2), members.gather(self.right).flatten(1, 2))
+        left, right = members.gather_real(self.left).flatten(1, 2), members.gather(self.right).flatten(1, 2)
+        if left.is_cpu and left.shape[1] > _MANY_POSITIONS and left.shape[2] * right.shape[2] <= _SMALL_WEIGHT:
+            return Dense(Outer(left, right).written_out())
+        return Outer(left, right)
 
     def written_out(self) -> Tensor:
         return batched_product(self.left.mT, self.right)
