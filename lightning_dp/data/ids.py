@@ -11,6 +11,7 @@ import unicodedata
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -58,14 +59,17 @@ def read_units(column: Column, case: UnitCase = None) -> tuple[np.ndarray, pa.Ar
     return units, ids.dictionary
 
 
-def number_ids(ids: Any, case: UnitCase) -> np.ndarray:
-    """As `read_units`, for a list or an array of ids, which may be tuples."""
+def number_ids(ids: Any, case: UnitCase) -> tuple[np.ndarray, np.ndarray]:
+    """As `read_units`, for a list or an array of ids, which may be tuples, but with a digest in place of each id."""
     if not len(ids) or not all(isinstance(value, tuple) for value in ids):
-        return read_units(_IndexedColumn.of("", "ids", ids), case)[0]
+        units, texts = read_units(_IndexedColumn.of("", "ids", ids), case)
+        return units, pd.util.hash_array(texts.to_numpy(zero_copy_only=False), categorize=False)
     # An id of several parts, such as a clinic and its patient number, is the same where every part is.
-    parts = [number_ids(part, case).tolist() for part in itertools.zip_longest(*ids)]
+    parts = [number_ids(part, case) for part in itertools.zip_longest(*ids)]
+    wholes = zip(*(digests[units].tolist() for units, digests in parts), strict=True)
     numbers: dict[tuple[int, ...], int] = {}
-    return np.array([numbers.setdefault(whole, len(numbers)) for whole in zip(*parts, strict=True)])
+    units = np.array([numbers.setdefault(whole, len(numbers)) for whole in wholes])
+    return units, np.array([hash(whole) for whole in numbers]).view(np.uint64)
 
 
 def group_by_id(column: Column) -> tuple[np.ndarray, pa.Array]:

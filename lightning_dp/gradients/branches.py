@@ -7,7 +7,9 @@ import operator
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from enum import Enum
 from numbers import Number
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -16,6 +18,9 @@ from lightning_dp.gradients.tape import Unmappable
 
 # A replay costs a full pass for each answer; beyond this many, one example at a time is quicker.
 _MOST_REPLAYS = 4
+# Code tests these with `is`, or calls them, and no stand-in could follow that.
+_SINGLETONS = (bool, Enum, type, FunctionType, torch.dtype, torch.device, torch.layout)
+_HASHABLE = (str, bytes, Number, os.PathLike, *_SINGLETONS)
 
 
 class Divergence(BaseException):
@@ -113,7 +118,12 @@ class PerExample(Lazy):
     def __init__(self, values: list[Any], branches: Branches) -> None:
         self._values, self._branches = values, branches
 
+    @classmethod
+    def of(cls, values: list[Any], branches: Branches) -> Any:
+        stand_in = cls(values, branches)
+        return stand_in._value() if any(isinstance(value, _SINGLETONS) for value in values) else stand_in
+
     def _value(self) -> Any:
-        if not all(isinstance(value, str | bytes | Number | os.PathLike) for value in self._values):
+        if not all(isinstance(value, _HASHABLE) for value in self._values):
             raise Unmappable(f"the batch holds a `{type(self._values[0]).__name__}`, where tensors would do")
         return self._values[self._branches.agree([(type(value), value) for value in self._values])]

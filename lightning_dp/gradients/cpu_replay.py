@@ -16,11 +16,12 @@ from torch import Tensor
 from lightning_dp.gradients.arithmetic import ieee_float32
 from lightning_dp.gradients.branches import Randomness
 from lightning_dp.gradients.clipping import ClippedSum, Gradient
-from lightning_dp.gradients.examples import Examples, flatten
+from lightning_dp.gradients.examples import Examples
 from lightning_dp.gradients.isolation import Retry
 from lightning_dp.gradients.recording import Recording, Unrecordable
 from lightning_dp.gradients.replay import KEEPS_CHANGING, Replay, Stage, StepInputs, outline_of, padded_size
 from lightning_dp.gradients.tape import Unmappable
+from lightning_dp.gradients.trees import flatten
 
 # Where the average kernel writes more than this, padding costs about as much as Python does.
 _MOST_BYTES_A_KERNEL = 1 << 20

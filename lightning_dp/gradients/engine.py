@@ -6,7 +6,7 @@ import random
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -21,11 +21,9 @@ from lightning_dp.gradients.examples import Examples
 from lightning_dp.gradients.isolation import Habits, Isolation, Retry
 from lightning_dp.gradients.replay import Replay, StepInputs
 from lightning_dp.gradients.seeding import python_seeded
-from lightning_dp.gradients.state import StateGuard
 from lightning_dp.gradients.tape import Tape, Unmappable
 from lightning_dp.gradients.torch_internals import has_backward_hooks, mapping, plain_execution, unmapped
 from lightning_dp.gradients.units import Pooling, SpreadUnit, Units, UnitSum
-from lightning_dp.gradients.withheld import withhold
 
 _OWN_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
@@ -35,12 +33,22 @@ Group = Examples | Units | SpreadUnit
 Step = Callable[[Any, bool], Any]
 
 
+class Guard(Protocol):
+    """Undoes what a pass writes, so that no example reaches another, or outlives the step, through the model."""
+
+    def data_was_read(self) -> None:
+        """Python has seen a value of the batch, so from now on it could be written anywhere, by any means."""
+
+    def before_write(self, tensors: list[Tensor]) -> None: ...
+
+    def undo(self) -> None: ...
+
+
 class Engine:
     """An example's gradient is that of `step` on a batch that holds it alone."""
 
     def __init__(self, model: nn.Module, step: Step, one_by_one: bool = False) -> None:
         _keep_freed_memory()
-        self.guard = StateGuard(model)
         self._model, self._step = model, step
         self._habits = Habits()
         self._one_by_one = one_by_one
@@ -49,10 +57,10 @@ class Engine:
         self._unit_sum: UnitSum | None = None
         self._python_seed = 0
         self._replay: Replay | None = None
-        #: Placeholders for what the step returns beside its loss.
-        self.extra_outputs: dict[str, Any] = {}
+        #: Whether the step has returned anything beside its loss.
+        self.has_extra_outputs = False
         if not one_by_one and any(map(has_backward_hooks, model.modules())):
-            self._give_up_mapping("a module has a backward hook")
+            self.give_up_mapping("a module has a backward hook")
 
     def compile(self, inputs: StepInputs) -> None:
         """From now on, replay passes where the device and the step allow it."""
@@ -63,24 +71,24 @@ class Engine:
         on_cuda = any(parameter.is_cuda for parameter in self._model.parameters())
         self._replay = (CudaReplay if on_cuda else CpuReplay)(inputs, unbranched)
 
-    def accumulate(self, groups: Iterable[Group], total: ClippedSum, keep_state: bool = True) -> None:
-        """Add one logical batch to `total`."""
-        self.guard.begin_step()
-        self._python_seed = random.getrandbits(63)
-        if not keep_state:
-            self.guard.copy_values(largest_weight=0)
-        finished = False
-        try:
-            for group in groups:
-                if isinstance(group, Units):
-                    self._add_units(group, total)
-                elif isinstance(group, SpreadUnit):
-                    self._add_spread_unit(group, total)
-                elif not self._add_by_replay(group, total):
-                    self._add(group, total)
-            finished = True
-        finally:
-            self.guard.end_step(keep=keep_state and finished)
+    def accumulate(self, groups: Iterable[Group], total: ClippedSum, guard: Guard, seed: int | None = None) -> None:
+        """Add one logical batch to `total`. `seed` is for Python's and NumPy's draws, and by default a new one."""
+        self._guard, self._python_seed = guard, random.getrandbits(63) if seed is None else seed
+        for group in groups:
+            if isinstance(group, Units):
+                self._add_units(group, total)
+            elif isinstance(group, SpreadUnit):
+                self._add_spread_unit(group, total)
+            elif not self._add_by_replay(group, total):
+                self._add(group, total)
+
+    @property
+    def is_mapping(self) -> bool:
+        return not self._one_by_one
+
+    def twin(self) -> "Engine":
+        """One for a trial, whose findings do not change how this one runs."""
+        return Engine(self._model, self._step, self._one_by_one)
 
     def map_again(self) -> None:
         """The step has changed, so what kept it off the fast path may be gone."""
@@ -122,7 +130,7 @@ class Engine:
         """All in one pass if their rows take one path through the step, and otherwise each unit by itself."""
         if not (self._one_by_one or self._units_branch_at_random):
             device = total.flat.device
-            branches = Branches(range(units.rows.size), Randomness(device), self.guard.data_was_read)
+            branches = Branches(range(units.rows.size), Randomness(device), self._guard.data_was_read)
             try:
                 with self._guarded():
                     gradients = self._gradients(units.rows, total, branches, Pooling(units.sizes, device))
@@ -158,7 +166,7 @@ class Engine:
             if randomness:
                 randomness.restore()
             randomness = randomness or Randomness(total.flat.device)
-            branches = Branches(rows, randomness, self.guard.data_was_read)
+            branches = Branches(rows, randomness, self._guard.data_was_read)
             try:
                 with self._guarded():
                     gradients = self._gradients(examples, total, branches)
@@ -171,7 +179,7 @@ class Engine:
             except (Retry, Unmappable, Exception) as obstacle:
                 # A fault in the user's own code will come again, with its usual traceback, one example at a time.
                 if not isinstance(obstacle, Retry):
-                    self._give_up_mapping(_cause(obstacle))
+                    self.give_up_mapping(_cause(obstacle))
                 work.append((examples, rows, None))
             else:
                 total.add_batch(gradients, examples.size, _mask(branches.rows, examples.size, total.flat.device))
@@ -184,14 +192,8 @@ class Engine:
             # changing how the batch is split, would change what the others draw.
             with python_seeded(self._python_seed):
                 yield
-        except PrivacyError:
-            with contextlib.suppress(PrivacyError):  # the first refusal names the cause
-                self.guard.end_pass(completed=False)
-            raise
-        except BaseException:
-            self.guard.end_pass(completed=False)
-            raise
-        self.guard.end_pass()
+        finally:
+            self._guard.undo()
 
     def _gradients(
         self, examples: Examples, total: ClippedSum, branches: Branches, pooling: Pooling | None = None
@@ -202,9 +204,9 @@ class Engine:
                 tape = Tape(total.totals, examples.size, level, self._habits.channels_last, pooling)
                 # Copies, since user code may write to its batch and a pass may have to be repeated.
                 batch = examples.batch(
-                    lambda c: tape.mapped(c.clone()) if isinstance(c, Tensor) else PerExample(c, branches)
+                    lambda c: tape.mapped(c.clone()) if isinstance(c, Tensor) else PerExample.of(c, branches)
                 )
-            with Isolation(tape, branches, self._habits) as isolation:
+            with Isolation(tape, branches, self._habits, self._guard.before_write) as isolation:
                 output = self._step(batch, True)
             isolation.check_views()
             loss = loss_in(output)
@@ -217,7 +219,7 @@ class Engine:
         return gradients
 
     def _add_one_by_one(self, examples: Examples, rows: Sequence[int], total: ClippedSum) -> None:
-        self.guard.data_was_read()
+        self._guard.data_was_read()
         for row in rows:
             try:
                 with self._guarded():
@@ -231,19 +233,18 @@ class Engine:
             total.add_example(gradient)
 
     def _note_outputs(self, output: Any) -> None:
-        if hasattr(output, "keys") and not self.extra_outputs:
-            self.extra_outputs = {key: withhold(value) for key, value in output.items() if key != "loss"}
+        self.has_extra_outputs |= hasattr(output, "keys") and len(output) > 1
 
-    def _give_up_mapping(self, cause: str) -> None:
+    def give_up_mapping(self, cause: str) -> None:
         self._one_by_one, self._unmappable = True, cause
 
 
-def plain_gradient(output: Any, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+def plain_gradient(output: Any, parameters: Sequence[Tensor], scale: float = 1.0) -> dict[Tensor, Tensor]:
     with torch.enable_grad():
         loss = loss_in(output)
     if loss is None or not loss.requires_grad:
         return {}
-    gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
+    gradients = torch.autograd.grad(loss, parameters, torch.full_like(loss, scale), allow_unused=True)
     return {p: gradient for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None}
 
 

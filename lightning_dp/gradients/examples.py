@@ -1,51 +1,14 @@
 """Examples that were each collated alone, stacked so that they can run together."""
 
-import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# None for a leaf, or (container type, keys, children). It holds no value from any example.
-Structure = tuple[type, tuple[Hashable, ...] | None, tuple[Any, ...]] | None
-
-
-def flatten(tree: Any, leaves: list[Any]) -> Structure:
-    """Append the leaves of a batch to `leaves`, and return its structure."""
-    kind = type(tree)
-    if issubclass(kind, Mapping):
-        keys, children = tuple(tree), tree.values()
-    elif issubclass(kind, list | tuple | None):
-        keys, children = None, tree or ()
-    elif dataclasses.is_dataclass(kind) and hasattr(tree, "__dict__"):
-        keys, children = tuple(vars(tree)), vars(tree).values()
-    else:
-        leaves.append(tree)
-        return None
-    return kind, keys, tuple(flatten(child, leaves) for child in children)
-
-
-def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
-    if structure is None:
-        return next(leaves)
-    kind, keys, parts = structure
-    children = [rebuild(part, leaves) for part in parts]
-    if keys is None:
-        return None if kind is type(None) else getattr(kind, "_make", kind)(children)
-    fields = dict(zip(keys, children, strict=True))
-    if issubclass(kind, Mapping):
-        return fields if kind is defaultdict else kind(fields)  # type: ignore[call-arg]
-    instance: Any = object.__new__(kind)
-    vars(instance).update(fields)
-    return instance
-
-
-def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
-    leaves: list[Any] = []
-    return rebuild(flatten(tree, leaves), map(change, leaves))
+from lightning_dp.gradients.trees import Structure, flatten, rebuild
 
 
 @dataclass(frozen=True)
@@ -66,12 +29,12 @@ class Examples:
         for batch in batches_of_one:
             leaves: list[Any] = []
             structure = flatten(batch, leaves)
-            shapes = tuple((leaf.shape, leaf.dtype) if _stacks(leaf) else None for leaf in leaves)
+            shapes = tuple((leaf.shape, leaf.dtype) if is_stackable(leaf) else None for leaf in leaves)
             alike[structure, shapes].append(leaves)
         return [
             cls(
                 structure,
-                tuple(torch.stack(c) if _stacks(c[0]) else list(c) for c in zip(*rows, strict=True)),
+                tuple(torch.stack(c) if is_stackable(c[0]) else list(c) for c in zip(*rows, strict=True)),
                 len(rows),
             )
             for (structure, _), rows in alike.items()
@@ -105,5 +68,6 @@ class Examples:
         return Examples(self.structure, columns, self.size)
 
 
-def _stacks(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested
+def is_stackable(leaf: Any) -> bool:
+    """A subclass or an attribute belongs to one example, and stacking would give the first one's to all."""
+    return type(leaf) is Tensor and leaf.layout is torch.strided and not leaf.is_nested and not vars(leaf)

@@ -4,9 +4,11 @@ Every torch operation passes through `Isolation.run`, which tries, in order: a f
 per-example copies of any weights, and a loop over examples.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -56,8 +58,11 @@ class Retry(BaseException):
 
 
 class Isolation(Alone):
-    def __init__(self, tape: Tape, branches: Branches, habits: Habits) -> None:
+    def __init__(
+        self, tape: Tape, branches: Branches, habits: Habits, before_write: Callable[[list[Tensor]], None]
+    ) -> None:
         super().__init__()
+        self._before_write = before_write
         self._tape, self._branches, self._habits = tape, branches, habits
         self._copied_views: list[tuple[Tensor, int]] = []
         self._has_changed_layout = False
@@ -66,7 +71,7 @@ class Isolation(Alone):
 
     def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
         mapped = trainable = False
-        for tensor in _tensors(args, kwargs):
+        for tensor in tensors_in(args, kwargs):
             if is_mapped(tensor):
                 mapped = True
             elif tensor.requires_grad:
@@ -106,30 +111,34 @@ class Isolation(Alone):
                 self._habits.written_out.update(dict.fromkeys(self._tape.sources(tensor), _name(func)))
             return self._tape.mapped(self._tape.whole(tensor))
 
-        self._unshare(_written(func, args, kwargs))
+        self._unshare(written_tensors(func, args, kwargs))
         with unmapped():
             return tree_map_only(Tensor, own, (args, kwargs))
 
     def _on_shared(self, func: Any, args: tuple, kwargs: dict, trainable: bool) -> Any:
         if func is torch.tensor and len(args) == 1 and type(args[0]) in (bool, int, float):
             func, args = torch.full, ((), *args)  # the same, with no copy for a GPU to wait on
-        written = _written(func, args, kwargs)
-        if self._branches.was_read and any(_address(tensor) not in self._made for tensor in written):
+        written = written_tensors(func, args, kwargs)
+        if self._branches.was_read and any(address(tensor) not in self._made for tensor in written):
             raise Unmappable(_SHARED_WRITE)  # a plain Python number may hold data by now
+        if outliving := [tensor for tensor in written if address(tensor) not in self._made]:
+            self._before_write(outliving)
         try:
             output = func(*args, **kwargs)
         except RuntimeError:  # filling it with random numbers, which differ between examples
             self._unshare(written)
             raise
         if not isinstance(output, Tensor):
+            if isinstance(output, np.ndarray):  # NumPy can write to the tensor through it.
+                self._before_write(tensors_in(args, kwargs))
             return output
         if is_mapped(output):  # random numbers again
             return self._on_mapped(func, *self._with_own_weights(func, args, kwargs)) if trainable else output
-        if _address(output) not in map(_address, _tensors(args, kwargs)):
+        if address(output) not in map(address, tensors_in(args, kwargs)):
             if (func, output.shape) in self._habits.scratch:
                 with unmapped():
                     return self._tape.mapped(self._tape.whole(output).clone())
-            self._made[_address(output)] = func, output.shape
+            self._made[address(output)] = func, output.shape
         return output
 
     def _on_mapped(self, func: Any, args: tuple, kwargs: dict) -> Any:
@@ -151,7 +160,7 @@ class Isolation(Alone):
             if name.partition(".")[0].rstrip("_") not in _JOINS_EXAMPLES:
                 output = func(*args, **kwargs)
                 if self._has_changed_layout and name in _VIEW_OR_COPY:
-                    self._watch_writes(_tensors(args, kwargs)[0], output)
+                    self._watch_writes(tensors_in(args, kwargs)[0], output)
                 return output
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError):
@@ -161,7 +170,7 @@ class Isolation(Alone):
             copy = (Tensor.reshape if func is Tensor.view else Tensor.reshape_as)(*args, **kwargs)
             self._watch_writes(args[0], copy)
             return copy
-        self._unshare(_written(func, args, kwargs))
+        self._unshare(written_tensors(func, args, kwargs))
         with unmapped():
             return self._loop(func, args, kwargs)
 
@@ -176,18 +185,18 @@ class Isolation(Alone):
         """Start again with a copy for each example, if any of these is shared."""
         for tensor in written:
             if not is_mapped(tensor):
-                if (origin := self._made.get(_address(tensor))) is None or origin in self._habits.scratch:
+                if (origin := self._made.get(address(tensor))) is None or origin in self._habits.scratch:
                     raise Unmappable(_SHARED_WRITE)
                 self._habits.scratch.add(origin)
                 raise Retry
 
     def _loop(self, func: Any, args: tuple, kwargs: dict) -> Any:
         """Run one operation on each example in turn, and stack the results."""
-        tensors = set(_tensors(args, kwargs))
+        tensors = set(tensors_in(args, kwargs))
         # Copies, so that an operation with a hidden side effect cannot carry one example over to the next.
         copies = {tensor: tensor.clone() for tensor in tensors if not is_mapped(tensor)}
         wholes = {tensor: unwrap(tensor) for tensor in tensors if is_mapped(tensor)}
-        in_place = _written(func, args, kwargs)
+        in_place = written_tensors(func, args, kwargs)
         if in_place and (_name(func) == "set" or kwargs.get("out") is not None):
             raise Unmappable("it assigns to `.data` or passes `out=`")
         rows = {
@@ -215,7 +224,7 @@ class Isolation(Alone):
         return self._tape.mapped(torch.stack(leaves)) if isinstance(leaves[0], Tensor) else leaves[0]
 
 
-def _tensors(args: tuple, kwargs: dict) -> list[Tensor]:
+def tensors_in(args: tuple, kwargs: dict) -> list[Tensor]:
     found = []
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) is PerExample:
@@ -223,7 +232,7 @@ def _tensors(args: tuple, kwargs: dict) -> list[Tensor]:
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, list | tuple):
-            found += _tensors(value, {})  # type: ignore[arg-type]
+            found += tensors_in(value, {})  # type: ignore[arg-type]
     return found
 
 
@@ -250,11 +259,11 @@ def _name(func: Any) -> str:
     return getattr(func, "__name__", str(func)).strip("_")
 
 
-def _address(tensor: Tensor) -> int:
+def address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else id(tensor)
 
 
-def _written(func: Any, args: tuple, kwargs: dict) -> list[Tensor]:
+def written_tensors(func: Any, args: tuple, kwargs: dict) -> list[Tensor]:
     """The tensors that an operation changes, going by torch's naming conventions."""
     name = getattr(func, "__name__", "")
     if name.startswith("__"):
@@ -263,4 +272,4 @@ def _written(func: Any, args: tuple, kwargs: dict) -> list[Tensor]:
         )
     else:
         in_place = name.endswith("_") or kwargs.get("inplace")
-    return _tensors(args[:1] or tuple(kwargs.values())[:1] if in_place else (kwargs.get("out"),), {})
+    return tensors_in(args[:1] or tuple(kwargs.values())[:1] if in_place else (kwargs.get("out"),), {})

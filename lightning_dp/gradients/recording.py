@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from lightning_dp.gradients.examples import flatten, map_leaves, rebuild
 from lightning_dp.gradients.torch_internals import (
     TorchDispatchMode,
     memory_of,
@@ -20,6 +19,7 @@ from lightning_dp.gradients.torch_internals import (
     without_autograd,
     written_by,
 )
+from lightning_dp.gradients.trees import flatten, map_leaves, rebuild
 
 _READS_VALUES = "the step reads a tensor's values into Python, or has a shape that depends on them"
 

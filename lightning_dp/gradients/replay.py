@@ -24,7 +24,7 @@ _MOST_GRAPHS = 64
 
 Graph = TypeVar("Graph")
 
-KEEPS_CHANGING = "the step reads or writes a Python value that keeps changing, such as `global_step`"
+KEEPS_CHANGING = "the step reads or writes a value that keeps changing, such as `global_step`, a file or the clock"
 
 
 class StepInputs(Protocol):

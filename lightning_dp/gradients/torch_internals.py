@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -62,6 +62,23 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: Collection[Tensor]) -> list[int]:
+    with without_torch_functions():
+        try:
+            return [tensor._version for tensor in tensors]
+        except RuntimeError:
+            return list(map(version, tensors))
+
+
+def without_torch_functions() -> contextlib.AbstractContextManager[None]:
+    """Neither a mode nor a subclass sees the operations inside."""
+    return torch._C.DisableTorchFunction()
+
+
+def arguments_by_name(operation: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in operation._schema.arguments), args, strict=False)) | kwargs
+
+
 def write_counter(tensor: Tensor) -> Tensor:
     """An empty tensor that shares this one's `version`, but does not keep its memory alive."""
     counter = tensor.detach()
@@ -93,9 +110,8 @@ def written_by(operation: Any, args: tuple, kwargs: dict) -> list[Tensor]:
     """The tensors that an ATen operation changes, going by its schema."""
     if not operation._schema.is_mutable:
         return []
-    declared = operation._schema.arguments
-    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
-    written = [given.get(argument.name) for argument in declared if argument.is_write]
+    given = arguments_by_name(operation, args, kwargs)
+    written = [given.get(argument.name) for argument in operation._schema.arguments if argument.is_write]
     return [tensor for tensor in tree_leaves(written) if tensor is not None]
 
 

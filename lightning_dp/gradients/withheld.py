@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_dp.gradients.branches import PerExample
-from lightning_dp.gradients.examples import map_leaves
+from lightning_dp.gradients.trees import map_leaves
 
 
 class Withheld(Tensor):
@@ -37,10 +37,10 @@ def placeholder(shape: tuple[int, ...] = (), dtype: torch.dtype = torch.float32,
 
 def withhold(tree: Any) -> Any:
     """The same structure, with a placeholder for every value."""
-    return map_leaves(_withhold_leaf, tree)
+    return map_leaves(withhold_leaf, tree)
 
 
-def _withhold_leaf(leaf: Any) -> Any:
+def withhold_leaf(leaf: Any) -> Any:
     if type(leaf) is PerExample or isinstance(leaf, str):
         return ""
     if isinstance(leaf, Tensor):

@@ -9,19 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients.alone import Alone, loss_in
-from lightning_dp.gradients.arithmetic import precise
 from lightning_dp.gradients.branches import Randomness
 from lightning_dp.gradients.seeding import python_random_state, seeded
 from lightning_dp.gradients.torch_internals import TorchDispatchMode
 from lightning_dp.guards.loss_terms import FixedWeights, term_kinds
-
-# A prime, so that folding a weight to this length lines up none of its rows or columns.
-_SKETCH = 1021
+from lightning_dp.guards.single_passes import fold
 
 
 class NoEvidence(Exception):
@@ -174,16 +170,4 @@ class Passes:
         gradients: Sequence[Tensor | None] = [None] * len(parameters)
         if terms:
             gradients = torch.autograd.grad(list(terms), parameters, list(terms.values()), allow_unused=True)
-        return [_fold(gradient, parameter) for gradient, parameter in zip(gradients, parameters, strict=True)]
-
-
-def _fold(gradient: Tensor | None, parameter: Tensor) -> Tensor:
-    """Adds up every `_SKETCH`-th number."""
-    if gradient is None:
-        gradient = parameter.new_zeros(min(parameter.numel(), _SKETCH))
-    flat = gradient.to_dense().flatten()
-    flat = precise(flat.real + flat.imag if flat.is_complex() else flat)
-    if len(flat) <= _SKETCH:
-        return flat
-    even = len(flat) - len(flat) % _SKETCH
-    return flat[:even].view(-1, _SKETCH).sum(0) + F.pad(flat[even:], (0, _SKETCH - len(flat) + even))
+        return [fold(gradient, parameter) for gradient, parameter in zip(gradients, parameters, strict=True)]

@@ -32,7 +32,7 @@ class _Units(Protocol):
     dataset: Any
     rows: np.ndarray
     starts: np.ndarray
-    max_rows_per_unit: int | None
+    digests: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,8 @@ class Sources:
 
     def __init__(self, loaders: list[Any]) -> None:
         self.parts: list[Source] = []
+        #: A digest of each id, where a `PrivacyUnits` gives them.
+        self.people = np.empty(0, np.uint64)
         for loader in loaders:
             if isinstance(loader, data.DataLoader) and not isinstance(loader.dataset, data.IterableDataset):
                 self._follow(loader.dataset, _sampled(loader))
@@ -107,7 +109,8 @@ class Sources:
             ):
                 self._follow(part, indices[(start <= indices) & (indices < end)] - start)
         elif isinstance(dataset, _Units):
-            is_used = np.isin(np.arange(len(dataset.starts) - 1), indices)
+            is_used = np.isin(np.arange(len(dataset.digests)), indices)
+            self.people = np.concatenate([self.people, dataset.digests[is_used]])
             self._follow(dataset.dataset, dataset.rows[np.repeat(is_used, np.diff(dataset.starts))])
         else:
             self.parts.append(Source(dataset, indices.astype(np.int64)))

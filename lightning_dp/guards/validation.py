@@ -1,10 +1,11 @@
-"""Refuses exact validation and testing on rows that are trained on, since ε would not cover what they log.
+"""Withholds exact validation and testing on rows that are trained on, since ε would not cover what they log.
 
 Rows that are the same by their place, in a dataset or in memory, are all found. Copies are found by their values, and
 only in numbers that chance does not explain, because held-out data often repeats a few training rows.
 """
 
 import math
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Callable
@@ -12,7 +13,8 @@ from typing import Any
 
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import CombinedLoader, rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_dp.errors import PrivacyError
@@ -24,13 +26,18 @@ _LEAST_READS = 4
 #: The duplicates that a held-out set may have beyond chance: a share of its rows, and two more.
 _DUPLICATE_SHARE, _DUPLICATE_ROWS = 0.05, 2
 _NEGLIGIBLE_CHANCE = 1e-9
+_NEEDS_NO_VALIDATION = re.compile(r"step|epoch|privacy/.*|private_.*")
+_REMEDY = (
+    'Hold that data out of training, or measure the training data with `PrivateMetric(..., data="training")`. To log '
+    "exact figures all the same, pass `log_raw_metrics=True` to the strategy, which the privacy report then states."
+)
 
 #: A digest of each row that was read, by its index in its dataset.
 Digests = dict[int, int]
 
 
 class ValidationGuard(Callback):
-    """Checks each validation or test loader before its first batch, and those of a fit before step 1.
+    """Looks at each validation or test loader as Lightning sets it up, and at those of a fit before step 1.
 
     Args:
         trained: Gives the train loader, or None if there is none to protect.
@@ -38,7 +45,6 @@ class ValidationGuard(Callback):
 
     def __init__(self, trained: Callable[[], Any]) -> None:
         self._trained = trained
-        self._cleared: list[Any] = []
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning would ask for the train loader only after the sanity check, and from this same random state.
@@ -46,37 +52,34 @@ class ValidationGuard(Callback):
             trainer.fit_loop.setup_data()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        loaders = trainer.val_dataloaders
-        if loaders is None and trainer.enable_validation:  # the first validation is some epochs away
+        if trainer.val_dataloaders is None and trainer.enable_validation:  # The first validation is some epochs away.
             with isolate_rng():
                 loaders = trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
-        self._check(trainer, loaders if trainer.enable_validation else None, "validation")
+            for loader in (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened:
+                self.held_out(trainer, loader)
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._check(trainer, trainer.val_dataloaders, "validation")
+    def held_out(self, trainer: Trainer, loader: Any) -> Any:
+        """The loader, or an empty one if it has training data."""
+        if trainer.predicting or (trained := self._trained()) is None:
+            return loader
+        cause, stage = overlap(trained, [loader]), "test" if trainer.testing else "validation"
+        # Each process sees its own share of the held-out rows, and all must decide alike.
+        if not trainer.strategy.reduce_boolean_decision(cause is not None, all=False):
+            return loader
+        problem = (
+            f"The {stage} data has {cause or 'rows that are also trained on'}. What `{stage}_step` logs is exact, so "
+            "ε would not cover it"
+        )
+        if trainer.state.fn == TrainerFn.FITTING and (monitor := _exact_monitor(trainer)):
+            raise PrivacyError(f"{problem}, and this fit monitors `{monitor}`. {_REMEDY}")
+        rank_zero_warn(f"{problem}, and that loader is skipped. {_REMEDY}")
+        return []
 
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._check(trainer, trainer.test_dataloaders, "test")
 
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._cleared = []
-
-    def _check(self, trainer: Trainer, loaders: Any, stage: str) -> None:
-        if loaders is None or (trained := self._trained()) is None:
-            return
-        held_out = (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened
-        cause = None
-        if list(map(id, self._cleared)) != list(map(id, [trained, *held_out])):
-            cause = overlap(trained, held_out)
-        # Each process sees its own share of the held-out rows, and all must stop together.
-        if trainer.strategy.reduce_boolean_decision(cause is not None, all=False):
-            raise PrivacyError(
-                f"The {stage} data has {cause or 'rows that are also trained on'}. What `{stage}_step` logs is exact, "
-                "so ε would not cover it. Hold that data out of training, or measure the training data with "
-                '`PrivateMetric(..., data="training")`. To log exact figures all the same, pass `log_raw_metrics=True` '
-                "to the strategy, which the privacy report then states."
-            )
-        self._cleared = [trained, *held_out]
+def _exact_monitor(trainer: Trainer) -> str | None:
+    """The name of a figure that a callback or a scheduler waits for, and that validation may have to log."""
+    names = (getattr(one, "monitor", None) for one in (*vars(trainer)["callbacks"], *trainer.lr_scheduler_configs))
+    return next((name for name in names if isinstance(name, str) and not _NEEDS_NO_VALIDATION.fullmatch(name)), None)
 
 
 def overlap(train_loader: Any, held_out_loaders: list[Any]) -> str | None:
@@ -86,6 +89,8 @@ def overlap(train_loader: Any, held_out_loaders: list[Any]) -> str | None:
         return None
     if any(part.shares_rows_with(other) for part in held_out.parts for other in trained.parts):
         return "rows that are also trained on"
+    if np.isin(held_out.people, trained.people).any():
+        return "people who are also trained on, going by the ids of its `PrivacyUnits`"
     train_digests, held_out_digests = _read(trained.parts, held_out.parts)
     counts = Counter(digest for digests in train_digests for digest in digests.values())
     for digests in held_out_digests:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
@@ -23,6 +22,8 @@ from lightning_dp.accounting.side_releases import CLIP_NORM
 from lightning_dp.callbacks import InitialClipNorm, PerSampleGradients
 from lightning_dp.callbacks.base import Private
 from lightning_dp.errors import PrivacyError
+from lightning_dp.guards.hyperparameters import Hyperparameters
+from lightning_dp.guards.validation import ValidationGuard
 from lightning_dp.strategy import lightning_internals, recovery
 from lightning_dp.strategy.copies import Copies
 from lightning_dp.strategy.dataset_budget import DatasetBudget, cancel_reservation
@@ -62,6 +63,8 @@ class PrivateStrategy(Private, Strategy):
         self._stand_in: StandIn | None = None
         self._has_ticket = False
         self._loaded_from: list[Path] = []
+        self._hyperparameters = Hyperparameters()
+        self._validation_guard: ValidationGuard | None = None
 
     def report(self) -> PrivacyReport:
         """What has been spent so far, and what that guarantees."""
@@ -107,6 +110,7 @@ class PrivateStrategy(Private, Strategy):
         super().setup_environment()  # first, or other processes would wait for one that refuses to join them
         trainer = self._trainer
         self.mean_calls[True] = 0
+        self._hyperparameters.filter_logs(trainer.loggers, waits_for_units=trainer.state.fn == TrainerFn.FITTING)
         if trainer.state.fn == TrainerFn.FITTING:
             if not self.record.ledger.has_released:  # a refused fit may have had another model
                 self.record.ledger = Ledger(self.record.ledger.run_id)
@@ -117,12 +121,22 @@ class PrivateStrategy(Private, Strategy):
             missing = [] if PerSampleGradients.of(trainer) else [PerSampleGradients()]
             # First, so that other callbacks see this epoch's ε.
             callbacks[:] = [PrivacyProgress(self._current_fit), *missing, *others]
+        callbacks = lightning_internals.callbacks(trainer)
+        callbacks[:] = [callback for callback in callbacks if not isinstance(callback, ValidationGuard)]
+        if self.settings.noise_multiplier != 0 and not self.settings.log_raw_metrics:
+            self._validation_guard = ValidationGuard(self._users_train_loader)
+            callbacks.insert(0, self._validation_guard)
+
+    def _users_train_loader(self) -> Any:
+        return None if self._loader is None else self._loader._original
 
     def process_dataloader(self, dataloader: object) -> object:
         if not lightning_internals.is_processing_train_loader():
-            return dataloader
+            return self._validation_guard.held_out(self._trainer, dataloader) if self._validation_guard else dataloader
         original = lightning_internals.train_loader_before_sampler_injection()
         self._use(PoissonLoader(original, self._trainer.lightning_module, self.record))
+        assert self._loader is not None
+        self._hyperparameters.set_units(self._loader.population.size)
         return self._loader
 
     def _use(self, loader: PoissonLoader | None) -> None:
@@ -219,8 +233,8 @@ class PrivateStrategy(Private, Strategy):
         if not isinstance(batch, Ticket):
             return super().batch_to_device(batch, device, dataloader_idx)
         if self._stand_in is None:
-            population = batch.loader.population
-            self._stand_in = StandIn(population.rows.batch(np.zeros(1, np.int64)), population.batch_size)
+            assert self._fit is not None
+            self._stand_in = self._fit.runner.stand_in(batch.loader.population)
         self._has_ticket = True
         return self._stand_in.batch()
 
@@ -252,6 +266,7 @@ class PrivateStrategy(Private, Strategy):
                 fit.close()
         finally:
             cancel_reservation(self.record)
+            self._hyperparameters.stop_filtering_logs()
             if self._loader is not None:
                 self._loader.close()
             super().teardown()
@@ -269,6 +284,7 @@ class PrivateStrategy(Private, Strategy):
             self._inherit(ledger)
         ledger.is_chosen |= is_chosen_checkpoint(self._trainer, filepath)
         replace(self.record, ledger=ledger).save_into(checkpoint)
+        self._hyperparameters.filter_checkpoint(checkpoint)
         if path and self.is_global_zero and type(self.checkpoint_io) is TorchCheckpointIO:
             with replacing(path) as partial:  # Lightning's own move is a copy between file systems
                 super().save_checkpoint(checkpoint, partial, storage_options)

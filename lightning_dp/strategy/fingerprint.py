@@ -8,8 +8,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_dp.errors import PrivacyError
-from lightning_dp.gradients.examples import flatten
 from lightning_dp.gradients.seeding import seeded
+from lightning_dp.gradients.trees import flatten
 from lightning_dp.strategy.population import Population
 
 _ROWS, _VALUES_PER_TENSOR = 32, 64

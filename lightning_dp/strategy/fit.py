@@ -15,7 +15,7 @@ from lightning_dp.callbacks import InitialClipNorm
 from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients import ClippedSum
 from lightning_dp.gradients.norm_survey import NormSurvey
-from lightning_dp.mechanism import BandedNoise, Noise, QuantileSearch, Sampler, release_step
+from lightning_dp.mechanism import BandedNoise, Noise, QuantileSearch, Sampler, check_kernels, release_step
 from lightning_dp.mechanism.release import Processes
 from lightning_dp.provenance import Trail
 from lightning_dp.strategy import lightning_internals
@@ -180,7 +180,8 @@ class PrivateFit:
     def _prepare(self, loader: PoissonLoader, trainable: list[Tensor], physical_size: int) -> None:
         """What comes before the first step of a fit."""
         refuse_parameters(self._module, trainable)
-        self.runner.rehearse(loader.population, trainable, physical_size)
+        check_kernels(trainable)
+        self.runner.check(loader.population, trainable, physical_size)
         if self._survey_sigma is not None and (initial := InitialClipNorm.of(self._trainer)):
             self._estimate_clip_norms(initial.search, self._survey_sigma, loader, trainable, physical_size)
         if self._settings.compile:

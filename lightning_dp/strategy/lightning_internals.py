@@ -151,5 +151,11 @@ def training_log(trainer: Trainer) -> Any:
     return trainer.fit_loop.epoch_loop._results
 
 
+def latest_metrics(trainer: Trainer) -> list[dict[str, Any]]:
+    """The dicts behind `callback_metrics`, `logged_metrics` and `progress_bar_metrics`."""
+    connector = trainer._logger_connector
+    return [connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics]
+
+
 def with_loggers(trainer: Trainer, loggers: list[Any]) -> contextlib.AbstractContextManager[None]:
     return replaced(trainer, "_loggers", loggers)

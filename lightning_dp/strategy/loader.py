@@ -179,9 +179,14 @@ class PoissonLoader:
         if (stream := self._stream) is None or self._next != (sampler, step):
             stream = self._open(self._requests(sampler, step, physical_size), physical_size, with_plain)
         self._stream = None  # a sample that is abandoned half-way must not run into the next
+        return self._until_the_step_ends(stream, (sampler, step + 1))
+
+    def _until_the_step_ends(
+        self, stream: Iterator[PhysicalBatch], then: tuple[Sampler, int]
+    ) -> Iterator[PhysicalBatch]:
         while not (batch := next(stream)).ends_step:
             yield batch
-        self._stream, self._next = stream, (sampler, step + 1)
+        self._stream, self._next = stream, then
         yield batch
 
     def every_unit(self, random: SecretRandom, physical_size: int) -> Iterator[PhysicalBatch]:

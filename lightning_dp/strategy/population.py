@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils import data
 
+from lightning_dp.data.privacy_units import PrivacyUnits
 from lightning_dp.errors import PrivacyError
 from lightning_dp.mechanism import SecretRandom
-from lightning_dp.strategy.privacy_units import PrivacyUnits
 from lightning_dp.strategy.rows import Rows
 
 _USE_A_PLAIN_LOADER = "Use `DataLoader(dataset, batch_size=...)` on a dataset with `__len__` and `__getitem__`."
@@ -53,6 +53,10 @@ class Population:
         _refuse_repeats(*source)
         rows, starts = Rows(*source, loader.collate_fn), np.concatenate([[0], np.cumsum(sizes)])
         return cls(rows, size, batches.batch_size, dataset.name, starts, dataset.max_rows_per_unit)
+
+    def spread_rows(self, count: int) -> list[int]:
+        """The positions of up to `count` rows from all over the training set, for the checks before step 1."""
+        return np.unique(np.linspace(0, self.size - 1, count).astype(np.int64)).tolist()
 
     def views(self, units: np.ndarray, random: SecretRandom, count: int) -> tuple[np.ndarray, np.ndarray | None]:
         """As `positions`, with each row `count` times. The unit is still clipped once."""

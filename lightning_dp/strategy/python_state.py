@@ -4,13 +4,16 @@ import contextlib
 import gc
 import io
 import logging
+import pickle
 import random
 import sys
 import sysconfig
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Set
+from enum import Enum
 from functools import cache, partial
+from numbers import Number
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -23,6 +26,8 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_dp.gradients.torch_internals import is_mapped, version
+from lightning_dp.guards.reach import is_table
+from lightning_dp.guards.seals import Seal
 
 _SCALARS = {bool, int, float, complex, str, bytes, type(None), range, torch.dtype, torch.device}
 _SKIPPED = {"_trainer", "_hparams_initial", "_metric_attributes"} | (
@@ -31,10 +36,11 @@ _SKIPPED = {"_trainer", "_hparams_initial", "_metric_attributes"} | (
 )
 # What a step reads of the Trainer is watched by itself. The others give a step nothing.
 _OPAQUE = (Trainer, Strategy, Logger, logging.Logger, io.IOBase, Metric)
+# Compiled code from anywhere else is taken to read the world outside.
+_ONLY_COMPUTE = {"builtins", "torch", "numpy", "math", "cmath", "itertools", "collections", "re", "sys"}
+_ONLY_COMPUTE |= {"_operator", "_functools", "_collections", "_abc", "_contextvars", "_thread", "_random", "_warnings"}
 _INSTALLED = tuple(sysconfig.get_path(place) for place in ("stdlib", "purelib", "platlib"))
 _FRAMEWORKS = {"torch", "lightning", "numpy", *sys.stdlib_module_names}
-# A longer value, which is often a whole dataset, is looked into only if the step's code has its name.
-_LONG = 1024
 
 
 class CodeReads:
@@ -46,21 +52,25 @@ class CodeReads:
         self.of_trainer: set[str] = set()
         self._scopes: dict[CodeType, dict[str, Any]] = {}
         self._globals: dict[tuple[int, str], dict[str, Any]] = {}
+        #: Whether it has called compiled code that could bring in a value from outside, such as a file or the clock.
+        self.reaches_outside = False
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         called: dict[CodeType, dict[str, Any]] = {}
 
-        def note(frame: FrameType, *_: Any) -> None:
+        def note(frame: FrameType, event: str, function: Any) -> None:
             called[frame.f_code] = frame.f_globals
+            if event == "c_call" and not _only_computes(function) and _is_called_by_the_step(frame):
+                self.reaches_outside = True
 
-        before, collects = sys.gettrace(), gc.isenabled()
+        before, collects = sys.getprofile(), gc.isenabled()
         gc.disable()  # a collection runs callbacks and finalizers, which are not the step's code
-        sys.settrace(note)
+        sys.setprofile(note)
         try:
             yield
         finally:
-            sys.settrace(before)
+            sys.setprofile(before)
             if collects:
                 gc.enable()
         for code in called.keys() - self._scopes.keys():
@@ -83,12 +93,36 @@ class CodeReads:
                 self._globals[id(scope), name] = scope
 
 
+def _only_computes(function: Any) -> bool:
+    owner = getattr(function, "__self__", None)
+    kind = owner if isinstance(owner, type) else type(owner)
+    # The last to define it, since a subclass's method may have called this one through `super`.
+    defining = next((base for base in reversed(kind.__mro__) if function.__name__ in vars(base)), kind)
+    home = getattr(function, "__module__", None) or defining.__module__
+    return home.partition(".")[0] in _ONLY_COMPUTE and function.__name__ not in ("input", "fromfile")
+
+
+def _is_called_by_the_step(frame: FrameType | None) -> bool:
+    """Directly, or through the standard library or NumPy. torch's own imports and timers give the step no value."""
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        package = module.partition(".")[0]
+        if package in ("torch", "lightning", "triton", "importlib", "logging", "warnings") or _is_ours(module):
+            return False
+        if package not in _FRAMEWORKS:
+            return True
+        frame = frame.f_back
+    return False
+
+
 def describe(values: Iterable[Any], names: Set[str], device_type: str) -> list[Any]:
     """`names` are those in the step's code."""
     description: list[Any] = []
     waiting, seen = deque((value, True) for value in values), {}
     while waiting:
         value, is_named = waiting.popleft()
+        if type(value) is Seal:  # The step has never read what a closed one holds.
+            value = value.content if value.is_open else None
         kind = type(value)
         if kind in _SCALARS:
             description.append(value if value == value else "nan")
@@ -109,23 +143,33 @@ def _taken_apart(value: Any, is_named: bool, names: Set[str]) -> tuple[Any, Iter
     if isinstance(value, nn.Module):
         return id(value), ((item, name in names) for name, item in vars(value).items() if name not in _SKIPPED)
     if isinstance(value, dict | list | tuple | set | frozenset | deque):
-        if len(value) > _LONG and not is_named:
-            return len(value), ()
         items = [*value, *value.values()] if isinstance(value, dict) else list(value)
         return (items, ()) if _SCALARS.issuperset(map(type, items)) else (len(items), ((i, is_named) for i in items))
     if isinstance(value, np.ndarray | np.generic):
-        return (zlib.crc32(value.tobytes()), value.shape) if is_named or value.size <= _LONG else id(value), ()
+        return (zlib.crc32(value.tobytes()), value.shape), ()
     if isinstance(value, type | ModuleType):
         return id(value), _named_attributes(value, names)
+    if is_table(value):
+        return (zlib.crc32(pickle.dumps(value.to_numpy())), value.shape) if is_named else id(value), ()
     if _is_ours(type(value).__module__):
         return type(value), ()
     if (inner := _hidden_state(value)) is not None:
         return getattr(value, "__code__", type(value)), ((item, True) for item in inner)
-    if isinstance(value, Iterator) and is_named:
-        return object(), ()  # its place cannot be seen, so it never counts as unchanged
+    if is_named and (isinstance(value, Iterator) or _is_an_extensions(value)):
+        return object(), ()  # its state cannot be seen, so it never counts as unchanged
     slots = (name for name in getattr(value, "__slots__", ()) if hasattr(value, name))
     attributes: Mapping[str, Any] = getattr(value, "__dict__", None) or {name: getattr(value, name) for name in slots}
     return getattr(value, "__qualname__", type(value)), ((item, name in names) for name, item in attributes.items())
+
+
+def _is_an_extensions(value: Any) -> bool:
+    """Whether it is a compiled object that can be indexed or read as a number, such as an open database."""
+    kind = type(value)
+    methods = (getattr(kind, name, None) for name in ("__getitem__", "__float__", "__index__", "__bool__"))
+    is_compiled = any(method is not None and type(method) is not FunctionType for method in methods)
+    return (
+        is_compiled and kind.__module__.partition(".")[0] not in _ONLY_COMPUTE and not isinstance(value, Enum | Number)
+    )
 
 
 def _hidden_state(value: Any) -> Iterable[Any] | None:

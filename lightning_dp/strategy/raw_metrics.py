@@ -11,7 +11,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_dp.gradients.alone import loss_in
-from lightning_dp.gradients.examples import map_leaves
+from lightning_dp.gradients.trees import map_leaves
 from lightning_dp.strategy.user_step import UserStep
 from lightning_dp.strategy.withholding import shadowed
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils import data
 
 from lightning_dp.gradients import Examples
-from lightning_dp.gradients.examples import flatten
+from lightning_dp.gradients.examples import is_stackable
+from lightning_dp.gradients.trees import flatten, is_plain
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Rows:
         """Whether one indexing operation gives what collating the items would."""
         fetch = getattr(type(self.dataset), "__getitem__", None)
         plain = fetch is data.TensorDataset.__getitem__ and not hasattr(self.dataset, "__getitems__")
-        return plain and self.collate is data.default_collate and all(_is_dense(t) for t in self.dataset.tensors)
+        return plain and self.collate is data.default_collate and all(is_stackable(t) for t in self.dataset.tensors)
 
     def examples(self, positions: np.ndarray, pin_memory: bool = False) -> list[Examples]:
         if not len(positions):
@@ -54,15 +55,10 @@ class Rows:
         return fetch_many(indices) if fetch_many else [self.dataset[index] for index in indices]
 
 
-def _is_dense(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout is torch.strided
-
-
 def _take(tensor: Tensor, rows: Tensor, pin_memory: bool) -> Tensor:
     if not tensor.is_cpu:
-        return tensor.detach().index_select(
-            0, (rows.pin_memory() if tensor.is_cuda else rows).to(tensor.device, non_blocking=True)
-        )
+        rows = rows.pin_memory() if tensor.is_cuda else rows
+        return tensor.detach().index_select(0, rows.to(tensor.device, non_blocking=tensor.is_cuda))
     taken = torch.empty(len(rows), *tensor.shape[1:], dtype=tensor.dtype, pin_memory=pin_memory)
     return torch.index_select(tensor.detach(), 0, rows, out=taken)
 
@@ -73,10 +69,15 @@ def _stack_rows(items: Sequence[Any]) -> Examples | None:
     for item in items:
         leaves: list[Any] = []
         structure = flatten(item, leaves)
-        kinds = tuple((type(leaf), getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves)
+        kinds = tuple(
+            (type(leaf), is_stackable(leaf), getattr(leaf, "shape", None), getattr(leaf, "dtype", None))
+            for leaf in leaves
+        )
         outlines.add((structure, kinds))
-    if len(outlines) > 1 or not all(
-        _is_dense(v) or isinstance(v, int | float | np.ndarray | np.number) for v in leaves
+    if (
+        len(outlines) > 1
+        or not is_plain(structure)
+        or not all(is_stackable(v) or isinstance(v, int | float | np.ndarray | np.number) for v in leaves)
     ):
         return None
     return Examples.from_rows(data.default_collate(list(items)), len(items))

@@ -43,7 +43,7 @@ class WatchedInputs:
         self._trainer_reads: set[str] = set()
         self._code = CodeReads()
         self._reads_index = False
-        #: Counts passes that drew Python or NumPy random numbers, or wrote attributes. A replay would do neither.
+        #: Counts passes that drew Python or NumPy random numbers, wrote attributes or read a file, as no replay would.
         self._unrepeatable = 0
 
     def key(self) -> list[Any]:
@@ -67,7 +67,7 @@ class WatchedInputs:
             self._code.tracing(),
         ):
             yield
-        self._unrepeatable += self._side_effects() != before
+        self._unrepeatable += self._code.reaches_outside or self._side_effects() != before
 
     def _side_effects(self) -> list[Any]:
         attributes = describe([self._trainer.lightning_module], frozenset(), self._device_type)

@@ -2,26 +2,28 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
-import numpy as np
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_dp.callbacks import AugmentationMultiplicity, PerSampleGradients
-from lightning_dp.gradients import ClippedSum, Engine
+from lightning_dp.gradients import ClippedSum
 from lightning_dp.gradients.batch_norm import naming_batch_norm
 from lightning_dp.gradients.engine import Group
-from lightning_dp.gradients.seeding import python_random_state, seeded
+from lightning_dp.gradients.seeding import seeded
 from lightning_dp.gradients.withheld import placeholder
 from lightning_dp.mechanism import SecretRandom
 from lightning_dp.strategy.collectives import refusing_collectives
+from lightning_dp.strategy.guarding import guard_for
 from lightning_dp.strategy.loader import PhysicalBatch, PoissonLoader
 from lightning_dp.strategy.population import Population
+from lightning_dp.strategy.public_pass import PublicPass
 from lightning_dp.strategy.raw_metrics import run_with_logs
-from lightning_dp.strategy.rehearsal import rehearse
 from lightning_dp.strategy.stand_in import StandIn
+from lightning_dp.strategy.startup import StartupChecks
 from lightning_dp.strategy.step_inputs import WatchedInputs
 from lightning_dp.strategy.user_step import UserStep
 from lightning_dp.strategy.withholding import Withholding
@@ -34,64 +36,74 @@ class StepRunner:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._raw_metrics, self._random = raw_metrics, random
         self.step = UserStep(trainer, training_step)
-        self.withholding = Withholding(trainer, raw_metrics)
+        self._guard = guard_for(trainer)
+        self.withholding = Withholding(trainer, self._guard, raw_metrics)
         self._engine = (PerSampleGradients.of(trainer) or PerSampleGradients()).engine(self._module, self.step)
+        self._public = PublicPass(self._module, self._guard, self.step)
         self._withheld_outputs: dict[str, Any] = {"loss": placeholder(device=self._module.device)}
         self._reported_slow_spots: set[str] = set()
 
-    def rehearse(self, population: Population, trainable: list[Tensor], physical_size: int) -> None:
-        terms = (self.withholding, physical_size, self._raw_metrics)
+    def stand_in(self, population: Population) -> StandIn:
+        """What hooks are shown in place of a batch."""
+        with self._secretly_seeded(), self._withheld(), self._public.without_placeholders():
+            return StandIn(self._public.batch_to_show(population), population.batch_size)
+
+    def check(self, population: Population, trainable: list[Tensor], physical_size: int) -> None:
+        """All that comes before the first charge."""
+        terms = (self._trainer, self._engine, self._guard, self.step, population, trainable, physical_size)
+        checks = StartupChecks(*terms)
         with self._secretly_seeded(), self._withheld():
-            rehearse(self._module, self._engine, self.step, population, trainable, *terms)
+            checks.choose_route()
+            self._public.prepare(population, checks.writes or checks.reads, checks.progress)
+            checks.check_state(self._public.has_input, self._raw_metrics)
+            if self.withholding.has_withheld_metrics:
+                checks.check_metrics(self.withholding)
+            checks.check_loss()
             if AugmentationMultiplicity.of(self._trainer):
-                self._warn_of_equal_views(population, trainable)
-        self._withheld_outputs |= StandIn(self._engine.extra_outputs, population.batch_size).batch()
-
-    def _warn_of_equal_views(self, population: Population, trainable: list[Tensor]) -> None:
-        drew = []
-
-        def watched(batch: Any, is_mapped: bool) -> Any:
-            before = python_random_state()
-            output = self.step(batch, is_mapped)
-            drew.append(python_random_state() != before)
-            return output
-
-        first = map(self.step.ready, population.rows.examples(np.zeros(1, np.int64)))
-        Engine(self._module, watched).accumulate(first, ClippedSum(trainable), keep_state=False)
-        if any(drew):
-            rank_zero_warn(
-                "The step draws Python or NumPy random numbers, which all views of an example share. If that is your "
-                "augmentation, `AugmentationMultiplicity` gains nothing: move it into the dataset, or draw from torch."
-            )
+                checks.warn_of_equal_views()
+            if self._engine.has_extra_outputs:
+                self._withheld_outputs |= StandIn(self._public.extra_outputs(), population.batch_size).batch()
 
     def compile(self) -> None:
         self._engine.compile(WatchedInputs(self._trainer, self.step))
 
     def survey(self, batches: Iterable[PhysicalBatch], total: ClippedSum) -> None:
         """Add the batches to `total`, and leave the model as it was."""
-        with self._secretly_seeded(), self._withheld():
-            groups = (self.step.ready(group) for batch in batches for group in batch.groups)
-            self._engine.accumulate(groups, total, keep_state=False)
+        with self._secretly_seeded(), self._withheld(), self._guard.step():
+            self._accumulate(batches, total)
 
     def train(self, batches: Iterable[PhysicalBatch], total: ClippedSum, loader: PoissonLoader) -> dict[str, Any]:
         """Add one step's batches to `total`. Returns what callbacks get as `outputs`."""
-        plain_batches = []
-
-        def examples() -> Iterator[Group]:
-            for batch in batches:
-                plain_batches.extend([] if batch.plain is None else [(batch.plain, batch.size)])
-                yield from map(self.step.ready, batch.groups)
-
+        public_seed, outputs = self._random.seed(), None
         with self._secretly_seeded():
-            with self._withheld():
-                self._engine.accumulate(examples(), total, keep_state=not self._raw_metrics)
+            with self._withheld(), self._public.without_placeholders(), self._guard.step():
+                plain_batches = self._accumulate(batches, total)
+                self._public.advance(public_seed, only_registered=self._raw_metrics)
             if self._raw_metrics and not plain_batches and self._trainer.world_size > 1:
                 # The other processes wait for this one in every synchronised `self.log`.
                 plain_batches.append((loader.any_row(self._random), 1))
-            outputs = run_with_logs(self._module, self.step, plain_batches) if plain_batches else None
-        self.withholding.announce(self._engine.guard.withheld_names)
+            if plain_batches:
+                with self._guard.keeping_the_model():
+                    outputs = run_with_logs(self._module, self.step, plain_batches)
+        self.withholding.announce(self._public.withheld_names)
         self._report_slow_spots()
         return outputs or self._withheld_outputs
+
+    def _accumulate(self, batches: Iterable[PhysicalBatch], total: ClippedSum) -> list[tuple[Any, int]]:
+        """Returns the ordinary batches, if raw metrics need them, with their sizes."""
+        plain_batches, fetch = [], partial(next, iter(batches), None)
+
+        def groups() -> Iterator[Group]:
+            while batch := self._guard.fetch(fetch) if self._public.fetches_with_user_code else fetch():
+                if batch.plain is not None:
+                    plain_batches.append((batch.plain, batch.size))
+                yield from map(self.step.ready, batch.groups)
+                if batch.ends_step:
+                    return
+
+        with self._guard.reseeding(self._random.seed()):
+            self._engine.accumulate(groups(), total, self._guard)
+        return plain_batches
 
     def _secretly_seeded(self) -> contextlib.AbstractContextManager[None]:
         """Under a known seed, an example's presence would shift the others' random numbers in a known way."""

@@ -2,15 +2,17 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
 from lightning_dp.gradients.engine import Group
-from lightning_dp.gradients.examples import map_leaves
 from lightning_dp.gradients.squeezing import KeepFirstAxis
+from lightning_dp.gradients.trees import is_record, map_leaves
 from lightning_dp.strategy.lightning_internals import batch_hook
 
 
@@ -24,8 +26,9 @@ class UserStep:
         self._before = batch_hook(trainer, "on_before_batch_transfer")
         self._transfer = batch_hook(trainer, "transfer_batch_to_device")
         self._after = batch_hook(trainer, "on_after_batch_transfer")
+        takes_index = is_param_in_hook_signature(trainer.lightning_module.training_step, "batch_idx", min_args=2)
         #: What `training_step` takes after the batch.
-        self.arguments: tuple[Any, ...] = ()
+        self.arguments: tuple[Any, ...] = (0,) if takes_index else ()
         #: Whether a bare `squeeze()` spares the first axis. Settled before step 1.
         self.keeps_first_axis = False
 
@@ -39,15 +42,17 @@ class UserStep:
             return self._training_step(self._transferred(batch, is_mapped), *self.arguments)
 
     def on_plain_batch(self, batch: Any) -> Any:
-        return self(self._convert(batch), is_mapped=False)
+        return self(batch, is_mapped=False)
 
     def _transferred(self, batch: Any, is_mapped: bool) -> Any:
+        if not is_mapped:
+            batch = _applied(self._convert, batch)
         if self._before:
             batch = self._before(batch, 0)
         if self._transfer:
             batch = self._transfer(batch, self._device, 0)
         elif not is_mapped:
-            batch = move_data_to_device(batch, self._device)
+            batch = _applied(partial(move_data_to_device, device=self._device), batch)
         elif self._before:  # Lightning's own transfer would look at every string
             batch = map_leaves(self._move, batch)
         return self._after(batch, 0) if self._after else batch
@@ -56,3 +61,8 @@ class UserStep:
         return (
             leaf.to(self._device, non_blocking=self._device.type == "cuda") if issubclass(type(leaf), Tensor) else leaf
         )
+
+
+def _applied(change: Callable[[Any], Any], batch: Any) -> Any:
+    """To each leaf, since Lightning would drop a container's attributes. An object with a `to` method moves itself."""
+    return map_leaves(change, batch, lambda value: is_record(value) and not hasattr(value, "to"))

@@ -15,9 +15,9 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 from lightning_dp.errors import PrivacyError
-from lightning_dp.gradients.examples import flatten, map_leaves
-from lightning_dp.gradients.state import StateGuard
+from lightning_dp.gradients.trees import flatten, map_leaves
 from lightning_dp.gradients.withheld import Withheld, is_withheld, withhold
+from lightning_dp.guards.state import StateGuard
 from lightning_dp.strategy import lightning_internals
 
 _HOW_TO_SEE = (
@@ -41,9 +41,10 @@ def shadowed(owner: Any, **attributes: Any) -> Iterator[None]:
 
 
 class Withholding:
-    def __init__(self, trainer: Trainer, raw_metrics: bool) -> None:
+    def __init__(self, trainer: Trainer, guard: StateGuard, raw_metrics: bool) -> None:
         self._trainer, self._raw_metrics = trainer, raw_metrics
-        modules = StateGuard(trainer.lightning_module).modules()
+        with guard.step():
+            modules = guard.snapshot.instances()
         self._metrics = [module for module in modules if isinstance(module, Metric)]
         self._collections = [module for module in modules if isinstance(module, MetricCollection)]
         self._outlines = {id(metric): _outline(metric) for metric in self._metrics}
@@ -52,12 +53,15 @@ class Withholding:
         # By id, since a Metric's hash follows its state.
         self._starved: set[int] = set()
         self._announced = False
-        #: What a metric object returns inside a step.
-        self.metric_value = math.nan
+        self._metric_value = math.nan
 
     @property
-    def has_starved_metrics(self) -> bool:
+    def has_withheld_metrics(self) -> bool:
         return bool(self._starved)
+
+    def metrics_giving(self, value: float) -> contextlib.AbstractContextManager[None]:
+        """Inside a step, a metric object returns this value in place of NaN."""
+        return shadowed(self, _metric_value=value)
 
     @contextlib.contextmanager
     def during_fit(self) -> Iterator[None]:
@@ -75,6 +79,9 @@ class Withholding:
         """Inside a step, nothing is logged and no metric is updated."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(shadowed(self._trainer.lightning_module, log=self._log, log_dict=self._log_dict))
+            # A callback holds the module's own `log`, which ends here.
+            results = lightning_internals.training_log(self._trainer)
+            stack.enter_context(shadowed(results, log=lambda hook, name, *_, **__: self._log(name)))
             if self._trainer.loggers:
                 stack.enter_context(lightning_internals.with_loggers(self._trainer, [DummyLogger()]))
             for metric in self._metrics:
@@ -113,7 +120,7 @@ class Withholding:
 
     def _starve(self, metric: Metric, *_: Any, **__: Any) -> Any:
         self._starved.add(id(metric))
-        return map_leaves(lambda leaf: torch.full_like(leaf, self.metric_value), self._outlines[id(metric)])
+        return map_leaves(lambda leaf: torch.full_like(leaf, self._metric_value), self._outlines[id(metric)])
 
     def _is_starved(self, metric: Metric) -> bool:
         if id(metric) in self._starved and not _was_updated(metric):

@@ -3,6 +3,8 @@
 import functools
 import gc
 import random
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -196,6 +198,8 @@ class Steady(Annealed):
     [
         (lambda module, index: index + 1, "keeps changing"),
         (lambda module, index: random.random(), "keeps changing"),
+        (lambda module, index: 1 + (time.time() < 0), "the clock"),
+        (lambda module, index: 1 + Path("absent").exists(), "a file"),
         (lambda module, index: float(module.scales[0]), "reads a tensor's values"),
         (lambda module, index: module.scales.tolist()[0], "reads a tensor's values"),
         (lambda module, index: float(np.asarray(module.scales)[0]), "reads a tensor's values"),
@@ -330,9 +334,10 @@ def count_collection(*_):
 
 
 def test_a_garbage_collectors_callback_is_not_taken_for_the_step(replays):
+    gru = nn.GRU(4, 4, batch_first=True)
     gc.callbacks.append(count_collection)
     try:
-        fit(Task(nn.GRU(4, 4), lambda net, batch: net(batch[0])[0].sum()), TensorDataset(torch.ones(4, 30, 4)), 4)
+        fit(Task(gru, lambda net, batch: net(batch[0])[0].sum()), TensorDataset(torch.ones(4, 30, 4)), 4)
     finally:
         gc.callbacks.remove(count_collection)
     assert replays

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_dp import PrivacyError
+from lightning_dp import DPStrategy, PrivacyError
 from tests.helpers import Task, assert_exact, classify, mlp, quiet_trainer, table
 
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 11.0])
@@ -142,6 +142,18 @@ def test_a_loss_that_couples_examples_is_refused_before_step_one(loss, dropout):
     trainer = quiet_trainer()
     with pytest.raises(PrivacyError, match="couples examples"):
         trainer.fit(Task(nn.Sequential(mlp(), nn.Dropout(dropout)), loss), DataLoader(table(), batch_size=16))
+    assert trainer.strategy.report().steps == 0
+
+
+@pytest.mark.parametrize("physical_size", [None, 4])
+@pytest.mark.parametrize("skip", [lambda loss: None, lambda loss: 0 * loss], ids=["None", "zero"])
+def test_a_step_that_skips_short_batches_is_refused(skip, physical_size):
+    def full_only(net, batch):
+        return skip(classify(net, batch)) if len(batch[0]) < 16 else classify(net, batch)
+
+    trainer = quiet_trainer(DPStrategy(noise_multiplier=1.0, max_physical_batch_size=physical_size))
+    with pytest.raises(PrivacyError, match="noise alone"):
+        trainer.fit(Task(mlp(), full_only), DataLoader(table(), batch_size=16, drop_last=True))
     assert trainer.strategy.report().steps == 0
 
 

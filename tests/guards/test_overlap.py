@@ -75,6 +75,16 @@ def test_one_shared_row_is_found_by_its_place(sides):
     assert not found(*sides(200))
 
 
+@pytest.mark.parametrize("spelling", [int, "{:03}".format, lambda number: ("clinic", number)])
+def test_one_person_on_both_sides_is_found_by_their_id(spelling):
+    def people(start, end):
+        return PrivacyUnits(part(start, end), [spelling(row // 4) for row in range(start, end)])
+
+    assert found(people(0, 199), people(199, 300))
+    assert not found(people(0, 200), people(200, 300))
+    assert not found(Subset(people(0, 199), range(49)), people(199, 300))
+
+
 COPIES = {
     "shuffled": lambda rows: TensorDataset(X[rows].double(), Y[rows].int()),
     "arrays": lambda rows: [{"x": X[row].numpy(), "y": int(Y[row])} for row in rows],

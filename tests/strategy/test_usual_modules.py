@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, default_collate
 from torchmetrics.classification import MulticlassAccuracy, MulticlassConfusionMatrix, MulticlassF1Score
 
 from lightning_dp import DPStrategy, PerSampleGradients, PrivacyError
-from tests.helpers import FALLS_BACK, Task, assert_exact, classify, mlp, quiet_trainer, table
+from tests.helpers import FALLS_BACK, Gradients, Task, assert_exact, classify, mlp, quiet_trainer, table
 from tests.strategy.helpers import Logged, Validated, loader
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training metrics")
@@ -224,9 +224,14 @@ def test_a_tensor_that_totals_the_loss_in_place_is_withheld_and_not_logged_as_ze
     assert "total" not in trainer.callback_metrics
 
 
-def test_a_counter_in_the_loss_is_refused_where_it_could_not_advance():
-    with pytest.raises(PrivacyError, match=r"self\.global_step"):
-        quiet_trainer(callbacks=[PerSampleGradients("one_by_one")]).fit(Counting(), loader())
+@in_both_modes
+def test_a_counter_in_the_loss_advances_on_every_route(mode):
+    module, rows, seen = Counting(), table(8), Gradients()
+    trainer = quiet_trainer(DPStrategy(0.0, 1e6), [seen, PerSampleGradients(mode)], max_steps=3)
+    trainer.fit(module, DataLoader(rows, 8))
+    torch.testing.assert_close(
+        torch.stack(seen.steps), seen.steps[0] / torch.tensor([[1], [2], [3]]), atol=1e-6, rtol=0
+    )
 
 
 @in_both_modes

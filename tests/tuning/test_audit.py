@@ -80,6 +80,7 @@ def test_missing_clipping_is_exposed(monkeypatch, feature):
 def test_a_layer_rule_that_understates_norms_is_exposed(monkeypatch, form):
     norms = form.norms
     monkeypatch.setattr(form, "norms", lambda self: Norms(norms(self).squared / 100))
+    monkeypatch.setattr("lightning_dp.strategy.startup.routes_agree", lambda *_: True)  # or it would be caught first
     assert_exposed(audited())
 
 

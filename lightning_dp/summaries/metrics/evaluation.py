@@ -5,6 +5,7 @@ It runs on the gradient engine, for its isolation and its guard on the model's s
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -17,6 +18,7 @@ from lightning_dp.gradients import ClippedSum, Examples
 from lightning_dp.gradients.torch_internals import is_mapped, replaced, unwrap
 from lightning_dp.strategy.base import PrivateStrategy
 from lightning_dp.strategy.collectives import refusing_collectives
+from lightning_dp.strategy.guarding import guard_for
 from lightning_dp.strategy.user_step import UserStep
 from lightning_dp.strategy.withholding import Withholding
 from lightning_dp.summaries.metrics.predictions import Prediction, Reader, by_class
@@ -29,6 +31,7 @@ def evaluate(
     """Call `add` with the outcome of every row, once. `rows` come from `every_row`."""
     module, collector = trainer.lightning_module, _Collector(trainer.strategy.root_device, reader.classes, add)
     user_step = UserStep(trainer, lambda batch: reader.read(module, batch, is_held_out))
+    user_step.arguments = ()
     user_step.keeps_first_axis = cast(PrivateStrategy, trainer.strategy).keeps_first_axis
 
     def step(sized_batch: Any, is_mapped: bool) -> None:
@@ -37,8 +40,11 @@ def evaluate(
             collector.pending = (unit_size, *user_step(batch, is_mapped))
 
     engine = (PerSampleGradients.of(trainer) or PerSampleGradients()).engine(module, step)
-    with _as_in_validation(trainer), Withholding(trainer, raw_metrics=False).during_step(), refusing_collectives():
-        engine.accumulate(map(user_step.ready, rows), collector, keep_state=False)
+    guard = guard_for(trainer)
+    withholding = Withholding(trainer, guard, raw_metrics=False)
+    with _as_in_validation(trainer), withholding.during_step(), refusing_collectives(), guard.step():
+        fetched = iter(partial(guard.fetch, partial(next, iter(rows), None)), None)
+        engine.accumulate(map(user_step.ready, fetched), collector, guard)
 
 
 class _Collector(ClippedSum):

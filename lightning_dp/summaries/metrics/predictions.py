@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_dp.errors import PrivacyError
 from lightning_dp.gradients.alone import loss_in
-from lightning_dp.gradients.examples import map_leaves
 from lightning_dp.gradients.torch_internals import is_mapped
+from lightning_dp.gradients.trees import map_leaves
 from lightning_dp.strategy.withholding import shadowed
 
 #: Called with the module and a batch.

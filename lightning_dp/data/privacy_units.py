@@ -19,8 +19,8 @@ class PrivacyUnits(Dataset):
 
     Args:
         dataset: The rows.
-        ids: For each row, whose it is: numbers, strings or tuples of them. `7`, `7.0` and `"007"` are one id. They are
-            not kept.
+        ids: For each row, whose it is: numbers, strings or tuples of them. `7`, `7.0` and `"007"` are one id. Only a
+            digest of each is kept, in memory.
         name: What the report calls a unit.
         max_rows_per_unit: Use a fresh random choice of at most this many of a unit's rows in each private step. It
             saves time; ε does not depend on it.
@@ -43,7 +43,8 @@ class PrivacyUnits(Dataset):
         if max_rows_per_unit is not None:
             require_integer("max_rows_per_unit", max_rows_per_unit, at_least=1)
         self.dataset, self.name, self.max_rows_per_unit = dataset, name, max_rows_per_unit
-        owners = _numbered(ids, len(dataset), unit_case)
+        #: `digests` tells whether a unit is also in another `PrivacyUnits`, such as the validation set.
+        owners, self.digests = _numbered(ids, len(dataset), unit_case)
         #: Unit u's rows are `rows[starts[u]:starts[u + 1]]`.
         self.rows = np.argsort(owners, kind="stable")
         self.starts = np.concatenate([[0], np.cumsum(np.bincount(owners))])
@@ -59,8 +60,8 @@ class PrivacyUnits(Dataset):
         return [row for unit in units for row in self[unit]]
 
 
-def _numbered(ids: Any, rows: int, case: "UnitCase") -> np.ndarray:
-    """Each row's unit, numbered in order of first appearance."""
+def _numbered(ids: Any, rows: int, case: "UnitCase") -> tuple[np.ndarray, np.ndarray]:
+    """Each row's unit, numbered in order of first appearance, and a digest of each unit's id."""
     from lightning_dp.data.ids import number_ids  # It needs pandas, which a run without units need not wait for.
 
     is_sequence = isinstance(ids, Sequence) or (hasattr(ids, "__array__") and getattr(ids, "ndim", 1) > 0)
