@@ -316,12 +316,6 @@ def _write(path: Path, statement: Statement) -> None:
         partial.write_bytes(content)
         if path.exists():
             shutil.copymode(path, partial)
-    if sys.platform != "win32":  # the new name survives a power cut only once its folder is flushed
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
 
 def _checksum(stored: dict[str, Any]) -> str:

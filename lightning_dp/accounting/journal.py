@@ -1,13 +1,20 @@
 """A write-ahead copy of the ledger beside the checkpoints, so that steps lost in a crash still count.
 
-The file is a header line, `STEPS STAGE CHECKSUM`, and then the ledger as JSON. Only the header changes during a fit.
-It is short and of fixed length, so one write replaces it whole, and a kill cannot tear it.
+The file is a header line, `STEPS STAGE LIMIT BOOT CHECKSUM`, and then the ledger as JSON. Only the header changes
+during a fit. It is short and of fixed length, so one write replaces it whole, and a kill cannot tear it.
+
+A write survives the process at once, but a power cut only if it is flushed, which is too slow for every step. So no
+step is taken beyond a LIMIT that has been flushed. Until the machine restarts (BOOT), STEPS is exact. After that, or
+on another machine, LIMIT counts. Formats 1 and 2 have neither field.
 """
 
 import contextlib
+import errno
+import functools
 import json
 import os
 import re
+import sys
 import time
 import zlib
 from collections.abc import Iterator, Mapping
@@ -23,7 +30,7 @@ from lightning_dp.errors import PrivacyError
 #: "fresh" until a checkpoint has been saved; "ended" once the fit has returned.
 Stage = Literal["fresh", "saved", "ended"]
 
-# A write survives the process at once. To survive the machine too, it is flushed to disk this often.
+# The limit is set about this far ahead, so a power cut counts that many steps that were never taken.
 _SYNC_SECONDS = 1.0
 
 
@@ -45,6 +52,20 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+    _flush_folder(path.parent)
+
+
+def _flush_folder(folder: Path) -> None:
+    """A file's new name survives a power cut only after this."""
+    if sys.platform != "win32":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot
+                raise
+        finally:
+            os.close(descriptor)
 
 
 class Journal:
@@ -59,6 +80,7 @@ class Journal:
         self._files: dict[Path, BinaryIO] = {}
         self._locks: dict[Path, BaseFileLock] = {}
         self._lasting: set[Path] = set()
+        self._limit = self._synced_steps = ledger.steps
         self._synced_at = time.monotonic()
 
     def keep_in(self, folder: Path, is_lasting: bool = False) -> None:
@@ -79,7 +101,7 @@ class Journal:
                     f"Another process is training this run, and holds {path}. Stop it before you resume."
                 )
             with replacing(path) as partial:
-                partial.write_bytes(_header(self._ledger.steps, self.stage, self._body) + self._body)
+                partial.write_bytes(self._header(self._limit) + self._body)
             self._files[path] = path.open("r+b", buffering=0)
         except OSError as error:
             raise _unwritable(path, error) from error
@@ -87,7 +109,13 @@ class Journal:
     def write(self, stage: Stage | None = None) -> None:
         """Call it after booking a step, and before releasing it."""
         self.stage = stage or self.stage
-        must_sync = stage is not None or time.monotonic() - self._synced_at > _SYNC_SECONDS
+        steps = self._ledger.steps
+        if stage is not None:  # perhaps no step follows
+            self._limit = steps
+        must_sync = stage is not None or steps > self._limit or time.monotonic() - self._synced_at > _SYNC_SECONDS
+        limit = self._next_limit(steps) if must_sync and stage is None else self._limit
+        if must_sync:  # if the flush fails, the next write must try again
+            self._limit = min(self._limit, limit)
         for path in [path for path in self._files if not path.exists()]:
             self._leave(path)
         for path in self._lasting - self._files.keys():
@@ -95,12 +123,13 @@ class Journal:
         for path, file in self._files.items():
             try:
                 file.seek(0)
-                file.write(_header(self._ledger.steps, self.stage, self._body))
+                file.write(self._header(limit))
                 if must_sync:
                     os.fsync(file.fileno())
-                    self._synced_at = time.monotonic()
             except OSError as error:
                 raise _unwritable(path, error) from error
+        if must_sync:
+            self._limit, self._synced_steps, self._synced_at = limit, steps, time.monotonic()
 
     def close(self, has_ended: bool = False) -> None:
         # Every release is written down already, so a failure here must not cost the user the model.
@@ -109,6 +138,19 @@ class Journal:
         self._lasting.clear()
         for path in list(self._locks):
             self._leave(path)
+
+    def _next_limit(self, steps: int) -> int:
+        """At the pace since the last flush. Where a restart cannot be told from a kill, every step is flushed."""
+        if _boot() is None or self._ledger.plan is None:
+            return steps
+        seconds = max(time.monotonic() - self._synced_at, _SYNC_SECONDS / 2, 1e-9)  # a few quick steps prove little
+        limit = steps + int((steps - self._synced_steps) * _SYNC_SECONDS / seconds)
+        return limit if self._ledger.plan.last_step is None else min(limit, self._ledger.plan.last_step)
+
+    def _header(self, limit: int) -> bytes:
+        steps = self._ledger.steps
+        fields = f"{steps:016d} {self.stage} {max(steps, limit):016d} {_boot() or 0:08x}".encode()
+        return b"%s %s\n" % (fields, _checksum(fields, self._body))
 
     def _leave(self, path: Path) -> None:
         if file := self._files.pop(path, None):
@@ -127,19 +169,29 @@ def idle_journals(folder: Path) -> list[Path]:
 
 def read_journal(path: Path) -> Entry:
     header, _, body = path.read_bytes().partition(b"\n")
-    fields = re.fullmatch(rb"(\d+) ([a-z]+) \w+", header)
-    if fields is None or header + b"\n" != _header(int(fields[1]), fields[2].decode(), body):
+    fields = re.fullmatch(rb"((\d+) ([a-z]+)(?: (\d+) ([0-9a-f]+))?) (\w+)", header)
+    if fields is None or fields[6] != _checksum(fields[1], body):
         raise PrivacyError(
             f"The privacy journal {path} is damaged, so the steps taken since the last checkpoint are unknown. "
             "Restore it from a backup. If you delete it, those steps are left out of ε."
         )
-    state = json.loads(body) | {"steps": int(fields[1])}
-    return Entry(Ledger.from_dict(state), fields[2].decode(), state.get("values", {}))
+    _, steps, stage, limit, boot, _ = fields.groups()
+    is_exact = limit is None or int(boot, 16) == _boot()
+    state = json.loads(body) | {"steps": int(steps if is_exact else limit)}
+    return Entry(Ledger.from_dict(state), stage.decode(), state.get("values", {}))
 
 
-def _header(steps: int, stage: str, body: bytes) -> bytes:
-    fields = f"{steps:016d} {stage}".encode()
-    return b"%s %08x\n" % (fields, zlib.crc32(fields + body))
+def _checksum(fields: bytes, body: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(fields + body)
+
+
+@functools.cache
+def _boot() -> int | None:
+    """Differs between machines, and after each restart."""
+    try:
+        return zlib.crc32(Path("/proc/sys/kernel/random/boot_id").read_bytes())
+    except OSError:
+        return None
 
 
 def _unwritable(path: Path, error: OSError) -> PrivacyError:

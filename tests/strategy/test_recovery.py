@@ -161,3 +161,36 @@ def test_a_run_that_fails_or_is_killed_after_its_mean_pays_for_the_mean_alone():
         fit(model=Centred(set(), fail), ledger=ledger)
     assert [entry.epsilon < 1 for entry in ledger.entries] == [True, True]
     ledger.require(3.0, 1e-5)
+
+
+@pytest.mark.parametrize("boot", [1, None], ids=["restarts are known", "they are not"])
+def test_a_power_cut_loses_no_step_that_was_seen(boot, monkeypatch):
+    flushed, on_disk, flushed_folders, fsync = {}, [], [], os.fsync
+
+    def flush(descriptor):
+        fsync(descriptor)
+        for path in Path("run").glob("*.journal"):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                flushed["journal"] = path.read_bytes()
+            flushed_folders.append(os.path.samestat(os.fstat(descriptor), path.parent.stat()))
+
+    def look(*_):
+        assert any(flushed_folders) or os.name == "nt"
+        on_disk.append(flushed["journal"])
+
+    monkeypatch.setattr(os, "fsync", flush)
+    monkeypatch.setattr(journal, "_SYNC_SECONDS", 3600)
+    monkeypatch.setattr(journal, "_boot", lambda: boot)
+    report = fit(LambdaCallback(on_after_backward=look))
+    monkeypatch.setattr(journal, "_boot", lambda: 2)
+    for step, content in enumerate(on_disk, start=1):
+        Path("after the cut").write_bytes(content)
+        assert step <= journal.read_journal(Path("after the cut")).ledger.steps <= report.steps
+    assert (len(set(on_disk)) < report.steps) == bool(boot)
+
+
+def test_a_run_that_closed_its_journal_counts_no_step_ahead_after_a_restart(monkeypatch):
+    with pytest.raises(RuntimeError, match="failed"):
+        fit(after_step(2, fail))
+    monkeypatch.setattr(journal, "_boot", lambda: 2)
+    assert journal_entry().ledger.steps == 2
