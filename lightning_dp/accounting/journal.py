@@ -80,7 +80,7 @@ class Journal:
         self._files: dict[Path, BinaryIO] = {}
         self._locks: dict[Path, BaseFileLock] = {}
         self._lasting: set[Path] = set()
-        self._limit = self._synced_steps = ledger.steps
+        self._least = self._limit = self._synced_steps = ledger.steps
         self._synced_at = time.monotonic()
 
     def keep_in(self, folder: Path, is_lasting: bool = False) -> None:
@@ -96,7 +96,7 @@ class Journal:
             if lock := locks.claim(path):
                 self._locks[path] = lock
             # If it is ahead, the other process went on after this one had read it, and has stopped since.
-            if lock is None or (path.exists() and read_journal(path).ledger.steps > self._ledger.steps):
+            if lock is None or (path.exists() and read_journal(path).ledger.steps > self._steps):
                 raise PrivacyError(
                     f"Another process is training this run, and holds {path}. Stop it before you resume."
                 )
@@ -109,7 +109,7 @@ class Journal:
     def write(self, stage: Stage | None = None) -> None:
         """Call it after booking a step, and before releasing it."""
         self.stage = stage or self.stage
-        steps = self._ledger.steps
+        steps = self._steps
         if stage is not None:  # perhaps no step follows
             self._limit = steps
         must_sync = stage is not None or steps > self._limit or time.monotonic() - self._synced_at > _SYNC_SECONDS
@@ -131,6 +131,20 @@ class Journal:
         if must_sync:
             self._limit, self._synced_steps, self._synced_at = limit, steps, time.monotonic()
 
+    @contextlib.contextmanager
+    def counting_next_step(self) -> Iterator[None]:
+        """For what must hear of a step after the journal, and before it is booked. A refusal takes the step back."""
+        steps, plan = self._ledger.steps, self._ledger.plan
+        self._least = steps if plan is None or plan.last_step == steps else steps + 1
+        try:
+            self.write()
+            yield
+        except PrivacyError:
+            self._least = steps
+            with contextlib.suppress(PrivacyError):
+                self.write(self.stage)
+            raise
+
     def close(self, has_ended: bool = False) -> None:
         # Every release is written down already, so a failure here must not cost the user the model.
         with contextlib.suppress(PrivacyError):
@@ -138,6 +152,10 @@ class Journal:
         self._lasting.clear()
         for path in list(self._locks):
             self._leave(path)
+
+    @property
+    def _steps(self) -> int:
+        return max(self._ledger.steps, self._least)
 
     def _next_limit(self, steps: int) -> int:
         """At the pace since the last flush. Where a restart cannot be told from a kill, every step is flushed."""
@@ -148,7 +166,7 @@ class Journal:
         return limit if self._ledger.plan.last_step is None else min(limit, self._ledger.plan.last_step)
 
     def _header(self, limit: int) -> bytes:
-        steps = self._ledger.steps
+        steps = self._steps
         fields = f"{steps:016d} {self.stage} {max(steps, limit):016d} {_boot() or 0:08x}".encode()
         return b"%s %s\n" % (fields, _checksum(fields, self._body))
 

@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 
 from lightning_dp.accounting import reservations
 from lightning_dp.accounting.dataset_ledger import DatasetLedger
+from lightning_dp.accounting.journal import Journal
 from lightning_dp.callbacks import PrivacyBudget
 from lightning_dp.errors import PrivacyError
 from lightning_dp.strategy.settings import Record
@@ -60,11 +61,15 @@ class DatasetBudget:
         if next_steps:
             cancel_reservation(self._record)
 
-    def before_step(self) -> None:
-        """Once a step has followed a point to resume from, a second resume from there is a fork."""
-        self.charge_once()
-        if self._is_resumable:
-            self._note(self._record.ledger.steps + 1)
+    def before_step(self, journal: Journal) -> None:
+        """Once a step has followed a point to resume from, a second resume from there is a fork.
+
+        The journal counts the step first. If it were behind after a kill, the only copy would look like a fork.
+        """
+        if self._is_resumable and self._record.dataset_ledger:
+            with journal.counting_next_step():
+                self.charge_once()
+                self._note(self._record.ledger.steps + 1)
             self._is_resumable = False
 
     def note_resumable(self) -> None:

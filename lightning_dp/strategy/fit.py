@@ -109,7 +109,7 @@ class PrivateFit:
         """Add the noise, and only then let `.grad` point at the sum."""
         assert self._total is not None
         assert self._holds_raw_sum
-        self._dataset_budget.before_step()
+        self._dataset_budget.before_step(self.journal)
         self._look_for_checkpoint()
         self._holds_raw_sum = False
         norms = self.clip_norms
@@ -195,7 +195,7 @@ class PrivateFit:
         rate = search.sample_rate(sigma, self.plan.units, len(survey.bound))
         batches = loader.draw(Sampler(loader.shard_size, rate, self._sampling), 0, physical_size, with_plain=False)
         self.runner.survey(batches, survey)
-        self._dataset_budget.charge_once()
+        self._dataset_budget.before_step(self.journal)
         expected_size = rate * self.plan.units
         self.clip_norms.start_from(search.release(survey.norms(), expected_size, sigma, self._random, self._processes))
 

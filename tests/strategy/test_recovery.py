@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_dp import DatasetLedger, DPStrategy, PrivacyBudget, PrivacyError, PrivacyReport, private_mean
-from lightning_dp.accounting import journal
+from lightning_dp.accounting import dataset_ledger, journal
 from tests.distributed.processes import start
 from tests.helpers import Gradients, quiet_trainer
 from tests.strategy.helpers import Validated, loader
@@ -194,3 +194,37 @@ def test_a_run_that_closed_its_journal_counts_no_step_ahead_after_a_restart(monk
         fit(after_step(2, fail))
     monkeypatch.setattr(journal, "_boot", lambda: 2)
     assert journal_entry().ledger.steps == 2
+
+
+def die_once_the_ledger_has_step(step):
+    write = dataset_ledger._write
+
+    def write_and_die(path, statement):
+        write(path, statement)
+        if statement.entries[0].progress == step:
+            os._exit(9)
+
+    dataset_ledger._write = write_and_die
+    fit(ledger="data.ledger")
+
+
+@pytest.mark.parametrize("step", [1, 5], ids=["the first step", "the first after a checkpoint"])
+def test_a_kill_just_after_the_ledger_hears_of_a_step_makes_no_fork(step):
+    ledger = DatasetLedger.create("data.ledger", 3.0)
+    process = start(die_once_the_ledger_has_step, step)
+    process.join()
+    assert process.exitcode == 9
+    assert fit(ledger=ledger).epsilon <= ledger.spent.epsilon
+    assert len(ledger.entries) == 1
+
+
+def test_a_refused_fork_is_still_a_fork_when_it_tries_again():
+    def another_copy_goes_first(*_):
+        ledger.note_progress(ledger.entries[0].key, 5)
+
+    ledger = DatasetLedger.create("data.ledger", 3.0)
+    with pytest.raises(RuntimeError, match="failed"):
+        fit(LambdaCallback(on_train_epoch_start=lambda trainer, _: trainer.current_epoch and fail()), ledger=ledger)
+    for callbacks in ([LambdaCallback(on_train_batch_start=another_copy_goes_first)], []):
+        with pytest.raises(PrivacyError, match="older copy"):
+            fit(*callbacks, ledger=ledger)
