@@ -13,6 +13,7 @@ from lightning_dp.accounting.dataset_ledger import DatasetLedger
 from lightning_dp.accounting.journal import Journal
 from lightning_dp.callbacks import PrivacyBudget
 from lightning_dp.errors import PrivacyError
+from lightning_dp.strategy import recovery
 from lightning_dp.strategy.settings import Record
 
 
@@ -30,6 +31,18 @@ class DatasetBudget:
         self._is_charged, self._is_resumable = False, True
         if (callback := PrivacyBudget.of(trainer)) and callback.ledger:
             record.dataset_ledger = str(callback.ledger.path)
+
+    def continue_failed_start(self) -> None:
+        """Take the id of a start whose means this run counts. Its entry then rises, and they are not paid for twice."""
+        record, run = self._record, self._record.ledger
+
+        def take_id(file: DatasetLedger) -> None:
+            living = {terms["key"] for terms in reservations.of_others(file.path, record.reservation)}
+            starts = recovery.adopted_starts(run, map(Path, record.journal_folders)).values()
+            run.run_id = next((run_id for run_id in starts if run_id not in living), run.run_id)
+
+        if not run.steps and not record.means:  # or it has an entry of its own
+            self._on_file(take_id)
 
     def reserve(self, epsilon: float, delta: float) -> None:
         """Until training is charged, or the fit ends."""

@@ -79,6 +79,7 @@ def released_once(
 def _book(strategy: PrivateStrategy, trainer: Trainer, share: float, units: int) -> float:
     """Write down one Gaussian release on all the units, before it is made. Returns its noise multiplier."""
     ledger, dataset_budget = strategy.record.ledger, DatasetBudget(trainer, strategy.record)
+    dataset_budget.continue_failed_start()
     if budget := budget_left(ledger, trainer):  # or the mean could be paid for, and training then refused
         dataset_budget.reserve(budget.spendable, delta_for(units, budget))
     sigma = book_mean(ledger, trainer, strategy.settings, share, units, MEAN)

@@ -126,10 +126,18 @@ def open_journal(record: Record, stage: Stage, folders: Sequence[Path], own_fold
 
 
 def _remove_adopted(ledger: Ledger, folders: Iterable[Path]) -> None:
-    """Journals with nothing but means that this run has taken over, which the next run must not count again."""
-    known = {mean.id for mean in ledger.means}
+    """The next run must not count their means again."""
+    with contextlib.suppress(OSError):
+        for path in adopted_starts(ledger, folders):
+            path.unlink()
+
+
+def adopted_starts(ledger: Ledger, folders: Iterable[Path]) -> dict[Path, str]:
+    """The journals with nothing but means that this run has taken over, and their run ids."""
+    known, starts = {mean.id for mean in ledger.means}, {}
     with contextlib.suppress(OSError, PrivacyError):  # these are other runs' files
         for path, entry in _failed_starts(folders) if known else ():
             drawn = {mean.id for mean in entry.ledger.means if mean.purpose == MEAN}
             if drawn and drawn <= known and not entry.ledger.steps:
-                path.unlink()
+                starts[path] = entry.ledger.run_id
+    return starts

@@ -13,6 +13,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_dp import DatasetLedger, DPStrategy, PrivacyBudget, PrivacyError, PrivacyReport, private_mean
 from lightning_dp.accounting import dataset_ledger, journal
+from lightning_dp.strategy import means
 from tests.distributed.processes import start
 from tests.helpers import Gradients, quiet_trainer
 from tests.strategy.helpers import Validated, loader
@@ -228,3 +229,21 @@ def test_a_refused_fork_is_still_a_fork_when_it_tries_again():
     for callbacks in ([LambdaCallback(on_train_batch_start=another_copy_goes_first)], []):
         with pytest.raises(PrivacyError, match="older copy"):
             fit(*callbacks, ledger=ledger)
+
+
+def die_once_the_mean_is_charged():
+    means.release_mean = lambda *_: os._exit(9)
+    fit(model=Centred(set()), ledger="data.ledger")
+
+
+def test_a_start_that_is_killed_at_its_mean_can_start_again_within_the_same_budget():
+    ledger = DatasetLedger.create("data.ledger", 3.0)
+    start(die_once_the_mean_is_charged).join()
+    report = fit(model=Centred(set()), ledger=ledger)
+    assert (report.private_means, [entry.epsilon for entry in ledger.entries]) == (2, [report.epsilon])
+
+
+def test_a_start_that_is_still_going_keeps_its_own_entry():
+    ledger = DatasetLedger.create("data.ledger", 6.0)
+    fit(model=Centred(set(), lambda: fit(model=Centred(set()), ledger=ledger)), ledger=ledger)
+    assert len({entry.key for entry in ledger.entries}) == 2
