@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 from lightning_dp.accounting import Budget, Ledger
+from lightning_dp.auditing.attack import Attack
+from lightning_dp.auditing.bounds import Guesses, lower_bound
 from lightning_dp.cli import main as lightning_dp
-from lightning_dp.gradients import ClippedSum
-from lightning_dp.mechanism import SecretRandom
-from lightning_dp.tuning.auditing.attack import Attack
-from lightning_dp.tuning.auditing.bounds import Guesses, lower_bound
+from lightning_dp.core import SecretRandom
+from lightning_dp.engine import ClippedSum
 
 CANARIES, EPSILON, DELTA = 5000, 4.0, 1e-5
 SIMULATED = ((1.0, 4), (0.1, 50), (0.01, 100))  # sample rate and steps

@@ -3,11 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lightning_dp.after_import import import_after
+from lightning_dp._compat.after_import import import_after
 
 if TYPE_CHECKING:
     from lightning_dp.accounting import Phase, PrivacyReport
     from lightning_dp.accounting.dataset_ledger import DatasetLedger
+    from lightning_dp.adam import DPAdam
+    from lightning_dp.auditing import audit
     from lightning_dp.callbacks import (
         AdaptiveClipping,
         AugmentationMultiplicity,
@@ -19,18 +21,18 @@ if TYPE_CHECKING:
         PrivacyBudget,
     )
     from lightning_dp.callbacks.gradient_diagnostics import GradientDiagnostics
+    from lightning_dp.data.privacy_units import PrivacyUnits
+    from lightning_dp.engine import fix_model, register_rule
     from lightning_dp.errors import PrivacyError
-    from lightning_dp.gradients import fix_model, register_rule
-    from lightning_dp.mechanism.adam import DPAdam
-    from lightning_dp.strategy import DistributedDPStrategy, DPStrategy, PrivacyUnits, is_private, private_mean
-    from lightning_dp.strategy.whitening import Whitening, private_whitening
-    from lightning_dp.summaries.metrics.callback import PrivateMetric
+    from lightning_dp.metrics.callback import PrivateMetric
+    from lightning_dp.planner.solve import plan
+    from lightning_dp.preprocessing.means import private_mean
+    from lightning_dp.preprocessing.whitening import Whitening, private_whitening
+    from lightning_dp.strategy import DistributedDPStrategy, DPStrategy, is_private
     from lightning_dp.summaries.planning import plan_summary
     from lightning_dp.summaries.reports import summary_report
     from lightning_dp.summaries.statistics import private_average, private_count, private_sum
-    from lightning_dp.tuning.auditing import audit
     from lightning_dp.tuning.learning_rate import LearningRate
-    from lightning_dp.tuning.planner import plan
     from lightning_dp.tuning.sweep import Tuning, tune
 
 # Each name is imported on first use, so that it loads torch only if it needs it.
@@ -38,7 +40,7 @@ _HOMES = {
     "AdaptiveClipping": "callbacks",
     "AugmentationMultiplicity": "callbacks",
     "AutomaticClipping": "callbacks",
-    "DPAdam": "mechanism.adam",
+    "DPAdam": "adam",
     "DPStrategy": "strategy",
     "DatasetLedger": "accounting.dataset_ledger",
     "DistributedDPStrategy": "strategy",
@@ -52,21 +54,21 @@ _HOMES = {
     "PrivacyBudget": "callbacks",
     "PrivacyError": "errors",
     "PrivacyReport": "accounting",
-    "PrivacyUnits": "strategy",
-    "PrivateMetric": "summaries.metrics.callback",
+    "PrivacyUnits": "data.privacy_units",
+    "PrivateMetric": "metrics.callback",
     "Tuning": "tuning.sweep",
-    "Whitening": "strategy.whitening",
-    "audit": "tuning.auditing",
-    "fix_model": "gradients",
+    "Whitening": "preprocessing.whitening",
+    "audit": "auditing",
+    "fix_model": "engine",
     "is_private": "strategy",
-    "plan": "tuning.planner",
+    "plan": "planner.solve",
     "plan_summary": "summaries.planning",
     "private_count": "summaries.statistics",
     "private_average": "summaries.statistics",
-    "private_mean": "strategy",
+    "private_mean": "preprocessing.means",
     "private_sum": "summaries.statistics",
-    "private_whitening": "strategy.whitening",
-    "register_rule": "gradients",
+    "private_whitening": "preprocessing.whitening",
+    "register_rule": "engine",
     "summary_report": "summaries.reports",
     "tune": "tuning.sweep",
 }

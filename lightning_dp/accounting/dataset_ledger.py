@@ -22,9 +22,9 @@ from typing import Any, NamedTuple, Self
 from filelock import FileLock, Timeout
 
 from lightning_dp.accounting import reservations
-from lightning_dp.accounting.journal import replacing
 from lightning_dp.accounting.units import PERSON, is_same_unit
 from lightning_dp.errors import PrivacyError, require_integer, require_number
+from lightning_dp.files import replacing
 
 #: Room for ten training runs at the largest δ that a run takes by default.
 DEFAULT_DELTA = 1e-4

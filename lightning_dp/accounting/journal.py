@@ -9,12 +9,10 @@ on another machine, LIMIT counts. Formats 1 and 2 have neither field.
 """
 
 import contextlib
-import errno
 import functools
 import json
 import os
 import re
-import sys
 import time
 import zlib
 from collections.abc import Iterator, Mapping
@@ -26,6 +24,7 @@ from filelock import BaseFileLock
 from lightning_dp.accounting import locks
 from lightning_dp.accounting.ledger import Ledger
 from lightning_dp.errors import PrivacyError
+from lightning_dp.files import replacing
 
 #: "fresh" until a checkpoint has been saved; "ended" once the fit has returned.
 Stage = Literal["fresh", "saved", "ended"]
@@ -38,34 +37,6 @@ class Entry(NamedTuple):
     ledger: Ledger
     stage: str
     values: dict[str, list[float]]
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Write to the yielded path. Whenever the process dies, `path` is the old file or the whole new one."""
-    partial = path.with_name(f".{zlib.crc32(os.fsencode(path.name)):08x}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    _flush_folder(path.parent)
-
-
-def _flush_folder(folder: Path) -> None:
-    """A file's new name survives a power cut only after this."""
-    if sys.platform != "win32":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot
-                raise
-        finally:
-            os.close(descriptor)
 
 
 class Journal:

@@ -13,7 +13,7 @@ from typing import Any
 from filelock import BaseFileLock
 
 from lightning_dp.accounting import locks
-from lightning_dp.accounting.journal import replacing
+from lightning_dp.files import replacing
 
 _own: dict[Path, BaseFileLock] = {}
 

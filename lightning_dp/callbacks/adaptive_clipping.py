@@ -1,6 +1,6 @@
 from lightning_dp.callbacks.base import PrivacyCallback
+from lightning_dp.core import QuantileTracking
 from lightning_dp.errors import require_number, suggests_arguments
-from lightning_dp.mechanism import QuantileTracking
 
 
 class AdaptiveClipping(PrivacyCallback):

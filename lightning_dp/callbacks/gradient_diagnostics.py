@@ -11,8 +11,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_dp.callbacks.base import PrivacyCallback
+from lightning_dp.engine.arithmetic import precise_dtype, squared_norms
 from lightning_dp.errors import require_integer, suggests_arguments
-from lightning_dp.gradients.arithmetic import precise_dtype, squared_norms
 
 
 class GradientDiagnostics(PrivacyCallback):

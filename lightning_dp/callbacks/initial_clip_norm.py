@@ -1,6 +1,6 @@
 from lightning_dp.callbacks.base import PrivacyCallback
+from lightning_dp.core import QuantileSearch
 from lightning_dp.errors import require_number, suggests_arguments
-from lightning_dp.mechanism import QuantileSearch
 
 
 class InitialClipNorm(PrivacyCallback):

@@ -3,8 +3,8 @@ from typing import Literal
 from torch import nn
 
 from lightning_dp.callbacks.base import PrivacyCallback
+from lightning_dp.engine.engine import Engine, Step
 from lightning_dp.errors import require_choice, suggests_arguments
-from lightning_dp.gradients.engine import Engine, Step
 
 
 class PerSampleGradients(PrivacyCallback):

@@ -15,7 +15,7 @@ from lightning_dp.cli.folder import RunFolder
 from lightning_dp.cli.output import require_room
 
 if TYPE_CHECKING:
-    from lightning_dp.tuning.auditing import AuditResult
+    from lightning_dp.auditing import AuditResult
 
 USAGE = """%(prog)s NAME|FILE.yaml [--data.path P] [--epsilon E | --noise-multiplier S | --no-privacy]
                           [--canaries M] [--out DIR] [--json] [--any.config.key VALUE ...]"""
@@ -56,10 +56,10 @@ def _audit(args: argparse.Namespace) -> None:
 
 def _run_audit(config: Path, args: argparse.Namespace) -> "tuple[AuditResult, dict[str, str]] | None":
     """The result, and the settings that it is about. None in every process but the first."""
+    from lightning_dp.auditing import audit
     from lightning_dp.cli.config import RecipeCLI
     from lightning_dp.cli.processes import leave_group
     from lightning_dp.cli.progress import quiet_lightning
-    from lightning_dp.tuning.auditing import audit
     from lightning_dp.tuning.report.settings import settings_of
 
     privacy = replace(arguments.privacy_options(args), ledger=None)

@@ -42,7 +42,7 @@ def add_command(commands: Commands) -> None:
 
 def _plan(args: argparse.Namespace) -> None:
     from lightning_dp.accounting import Phase
-    from lightning_dp.tuning.planner import plan
+    from lightning_dp.planner.solve import plan
 
     sizes = ("dataset_size", "batch_size", "epochs", "epsilon", "noise_multiplier", "delta", "accountant", "unit")
     schedule = ("gamma", "final_ratio", "interval", "warmup_epochs", "reserve", "bands")

@@ -8,8 +8,8 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.loggers.logger import rank_zero_experiment
 
-from lightning_dp.accounting.journal import replacing
 from lightning_dp.cli.folder import RunFolder
+from lightning_dp.files import replacing
 
 
 class SaveConfig(L.Callback):

@@ -10,7 +10,6 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_dp.accounting.journal import replacing
 from lightning_dp.cli.checkpoints import (
     SaveStart,
     check_resumable,
@@ -22,6 +21,7 @@ from lightning_dp.cli.folder import RunFolder, claim_folder
 from lightning_dp.cli.privacy_options import PrivacyOptions
 from lightning_dp.cli.processes import evaluator, leave_group, refuse_spawning
 from lightning_dp.cli.progress import quiet_lightning
+from lightning_dp.files import replacing
 from lightning_dp.strategy.base import PrivateStrategy
 
 SYNTHETIC = "The data is synthetic, so the figures say nothing about real records. Give --data.path to use yours."

@@ -10,6 +10,7 @@ import numpy as np
 from lightning.pytorch import Trainer
 from torch import distributed
 
+from lightning_dp._compat import lightning_internals
 from lightning_dp.callbacks import (
     AdaptiveClipping,
     AutomaticClipping,
@@ -19,10 +20,9 @@ from lightning_dp.callbacks import (
     PrivacyBudget,
 )
 from lightning_dp.callbacks.base import RepeatedRelease
+from lightning_dp.data.fingerprint import alike, fingerprint
+from lightning_dp.data.loader import PoissonLoader
 from lightning_dp.errors import PrivacyError
-from lightning_dp.strategy import lightning_internals
-from lightning_dp.strategy.fingerprint import alike, fingerprint
-from lightning_dp.strategy.loader import PoissonLoader
 from lightning_dp.strategy.settings import Settings
 
 _CLIPPING = {

@@ -15,26 +15,28 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from lightning_dp import provenance
+from lightning_dp._compat import lightning_internals
 from lightning_dp.accounting import Ledger, PrivacyReport
 from lightning_dp.accounting.checkpoint import local_path
-from lightning_dp.accounting.journal import Journal, Stage, replacing
+from lightning_dp.accounting.journal import Journal, Stage
 from lightning_dp.accounting.side_releases import CLIP_NORM
 from lightning_dp.callbacks import InitialClipNorm, PerSampleGradients
 from lightning_dp.callbacks.base import Private
+from lightning_dp.data.loader import PoissonLoader, Ticket
 from lightning_dp.errors import PrivacyError
-from lightning_dp.guards.hyperparameters import Hyperparameters
-from lightning_dp.guards.validation import ValidationGuard
-from lightning_dp.strategy import lightning_internals, recovery
+from lightning_dp.files import replacing
+from lightning_dp.guards.logs.hyperparameters import Hyperparameters
+from lightning_dp.guards.logs.stand_in import StandIn
+from lightning_dp.guards.logs.validation import ValidationGuard
+from lightning_dp.strategy import recovery
 from lightning_dp.strategy.copies import Copies
 from lightning_dp.strategy.dataset_budget import DatasetBudget, cancel_reservation
 from lightning_dp.strategy.fit import PrivateFit
-from lightning_dp.strategy.loader import PoissonLoader, Ticket
 from lightning_dp.strategy.planning import book_mean, plan_fit
 from lightning_dp.strategy.progress import PrivacyProgress
 from lightning_dp.strategy.refusals import refuse_model_settings, refuse_pairings, refuse_trainer_settings
 from lightning_dp.strategy.selection import is_chosen_checkpoint
 from lightning_dp.strategy.settings import Record, Settings
-from lightning_dp.strategy.stand_in import StandIn
 
 _ONE_LOADER = (
     "Private training needs exactly one train DataLoader, given by itself, since ε follows from one sample rate. "

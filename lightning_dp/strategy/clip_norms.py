@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lightning_dp.callbacks import AdaptiveClipping, AutomaticClipping, InitialClipNorm, LayerNoise
 from lightning_dp.callbacks.layer_noise import Allocation
+from lightning_dp.engine import ClippedSum
 from lightning_dp.errors import PrivacyError
-from lightning_dp.gradients import ClippedSum
 from lightning_dp.strategy.parameter_groups import REST, group_names, optimized
 from lightning_dp.strategy.settings import WHOLE_MODEL, Record
 

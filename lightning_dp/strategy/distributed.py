@@ -12,9 +12,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, distributed
 
 from lightning_dp import provenance
-from lightning_dp.accounting.journal import idle_journals, read_journal, replacing
+from lightning_dp._compat import lightning_internals
+from lightning_dp.accounting.journal import idle_journals, read_journal
 from lightning_dp.errors import PrivacyError, require_choice, suggests_arguments
-from lightning_dp.strategy import lightning_internals
+from lightning_dp.files import replacing
 from lightning_dp.strategy.agreement import refuse_disagreement
 from lightning_dp.strategy.base import PrivateStrategy
 from lightning_dp.strategy.dataset_budget import cancel_reservation

@@ -9,27 +9,27 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
+from lightning_dp._compat import lightning_internals
 from lightning_dp.accounting.bands import band_weights
 from lightning_dp.accounting.journal import Journal
 from lightning_dp.callbacks import InitialClipNorm
+from lightning_dp.core import BandedNoise, Noise, QuantileSearch, Sampler, check_kernels, release_step
+from lightning_dp.core.release import Processes
+from lightning_dp.data.fingerprint import StableOrder
+from lightning_dp.data.loader import PoissonLoader
+from lightning_dp.engine import ClippedSum
+from lightning_dp.engine.norm_survey import NormSurvey
 from lightning_dp.errors import PrivacyError
-from lightning_dp.gradients import ClippedSum
-from lightning_dp.gradients.norm_survey import NormSurvey
-from lightning_dp.mechanism import BandedNoise, Noise, QuantileSearch, Sampler, check_kernels, release_step
-from lightning_dp.mechanism.release import Processes
+from lightning_dp.guards.runner import StepRunner
 from lightning_dp.provenance import Trail
-from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.clip_norms import ClipNorms
 from lightning_dp.strategy.dataset_budget import DatasetBudget
-from lightning_dp.strategy.fingerprint import StableOrder
-from lightning_dp.strategy.loader import PoissonLoader
 from lightning_dp.strategy.parameter_groups import Unfreezing, optimized
 from lightning_dp.strategy.refusals import refuse_parameters
 from lightning_dp.strategy.repeated_releases import RepeatedReleases
 from lightning_dp.strategy.selection import is_chosen_stop
 from lightning_dp.strategy.settings import Record, Settings
 from lightning_dp.strategy.signals import DeferredSignals
-from lightning_dp.strategy.step_runner import StepRunner
 
 
 class PrivateFit:

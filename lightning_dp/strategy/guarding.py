@@ -7,9 +7,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.utils.data import Dataset
 
-from lightning_dp.guards.reach import is_users_kind
-from lightning_dp.guards.state import Scope, StateGuard
-from lightning_dp.strategy import lightning_internals
+from lightning_dp._compat import lightning_internals
+from lightning_dp.guards.no_trace.guard import Scope, StateGuard
+from lightning_dp.guards.no_trace.reach import is_users_kind
 
 
 def guard_for(trainer: Trainer) -> StateGuard:

@@ -4,13 +4,13 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_dp._compat import lightning_internals
 from lightning_dp.accounting import Budget, Ledger
 from lightning_dp.accounting.earlier_runs import left_of
 from lightning_dp.accounting.planning import MOST_BANDS
 from lightning_dp.callbacks import NoiseDecay, PrivacyBudget
 from lightning_dp.callbacks.base import RepeatedRelease
-from lightning_dp.strategy import lightning_internals
-from lightning_dp.strategy.loader import PoissonLoader
+from lightning_dp.data.loader import PoissonLoader
 from lightning_dp.strategy.settings import Settings
 
 # The most numbers of noise history that `bands="auto"` keeps: 2 GiB in float32.

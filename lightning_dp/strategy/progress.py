@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_dp._compat import lightning_internals
 from lightning_dp.accounting.earlier_runs import spent_by
-from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.fit import PrivateFit
 
 _EPSILON = "privacy/epsilon"

@@ -25,9 +25,9 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_dp.gradients.torch_internals import is_mapped, version
-from lightning_dp.guards.reach import is_table
-from lightning_dp.guards.seals import Seal
+from lightning_dp._compat.torch_internals import is_mapped, version
+from lightning_dp.guards.no_trace.reach import is_table
+from lightning_dp.guards.no_trace.seals import Seal
 
 _SCALARS = {bool, int, float, complex, str, bytes, type(None), range, torch.dtype, torch.device}
 _SKIPPED = {"_trainer", "_hparams_initial", "_metric_attributes"} | (

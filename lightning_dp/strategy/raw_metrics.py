@@ -10,10 +10,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_dp.gradients.alone import loss_in
-from lightning_dp.gradients.trees import map_leaves
+from lightning_dp.engine.alone import loss_in
+from lightning_dp.engine.trees import map_leaves
+from lightning_dp.guards.logs.withholding import shadowed
 from lightning_dp.strategy.user_step import UserStep
-from lightning_dp.strategy.withholding import shadowed
 
 
 def run_with_logs(module: LightningModule, step: UserStep, batches: list[tuple[Any, int]]) -> Any:

@@ -6,11 +6,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 
+from lightning_dp._compat import lightning_internals
+from lightning_dp._compat.torch_internals import has_backward_hooks
 from lightning_dp.callbacks import AdaptiveClipping, AutomaticClipping, InitialClipNorm, PrivacyBudget
+from lightning_dp.engine.batch_norm import batch_norms
 from lightning_dp.errors import PrivacyError
-from lightning_dp.gradients.batch_norm import batch_norms
-from lightning_dp.gradients.torch_internals import has_backward_hooks
-from lightning_dp.strategy import lightning_internals
 from lightning_dp.strategy.settings import Settings
 
 _TUNER = "The Tuner picks a setting from raw training runs, which ε would not cover. Tune on public or proxy data."

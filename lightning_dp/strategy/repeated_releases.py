@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from lightning_dp.accounting import Ledger
+from lightning_dp.core import SecretRandom, release_sum
+from lightning_dp.core.release import Processes
 from lightning_dp.errors import PrivacyError
-from lightning_dp.mechanism import SecretRandom, release_sum
-from lightning_dp.mechanism.release import Processes
 
 
 class RepeatedReleases:

@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 
-from lightning_dp.strategy import lightning_internals
+from lightning_dp._compat import lightning_internals
 
 # These are known before training.
 _NO_RESULTS = (None, "step", "epoch", "privacy/epsilon", "privacy/epsilon_remaining")

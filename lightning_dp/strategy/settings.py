@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lightning_dp.accounting import ACCOUNTANTS, CHECKPOINT_KEY, Ledger
+from lightning_dp.core import SecretRandom
 from lightning_dp.errors import PrivacyError, require_choice, require_integer, require_number
-from lightning_dp.mechanism import SecretRandom
 
 FORMAT_VERSION = 2
 #: The name of the only group of parameters, unless `LayerNoise` makes others.

@@ -3,9 +3,9 @@ from typing import Literal
 import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
+from lightning_dp._compat.lightning_internals import devices_were_chosen
 from lightning_dp.errors import PrivacyError, suggests_arguments
 from lightning_dp.strategy.base import PrivateStrategy
-from lightning_dp.strategy.lightning_internals import devices_were_chosen
 from lightning_dp.strategy.settings import Settings
 
 

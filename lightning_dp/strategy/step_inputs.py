@@ -6,11 +6,11 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_dp.gradients.branches import Lazy
-from lightning_dp.gradients.seeding import python_random_state
+from lightning_dp.engine.branches import Lazy
+from lightning_dp.engine.seeding import python_random_state
+from lightning_dp.guards.logs.withholding import shadowed
 from lightning_dp.strategy.python_state import CodeReads, describe
 from lightning_dp.strategy.user_step import UserStep
-from lightning_dp.strategy.withholding import shadowed
 
 
 class _Spy:

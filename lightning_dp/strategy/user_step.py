@@ -10,10 +10,10 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
-from lightning_dp.gradients.engine import Group
-from lightning_dp.gradients.squeezing import KeepFirstAxis
-from lightning_dp.gradients.trees import is_record, map_leaves
-from lightning_dp.strategy.lightning_internals import batch_hook
+from lightning_dp._compat.lightning_internals import batch_hook
+from lightning_dp.engine.engine import Group
+from lightning_dp.engine.squeezing import KeepFirstAxis
+from lightning_dp.engine.trees import is_record, map_leaves
 
 
 class UserStep:

@@ -61,7 +61,7 @@ def test_the_count_is_centred_and_divided_by_the_expected_batch_size():
 
 
 def test_the_counts_noise_is_sigma_over_twice_the_root_of_its_share():
-    # A share of 3/4 makes a stray √(1 − r) a factor of two. tests/mechanism measures the default share closely.
+    # A share of 3/4 makes a stray √(1 − r) a factor of two. tests/core measures the default share closely.
     counts, _ = counts_and_sizes(sigma=50.0, share=0.75, steps=400)
     assert_spread(counts - 1, 50 / (2 * math.sqrt(0.75)))
 

@@ -14,7 +14,7 @@ from lightning_dp import (
     PrivacyError,
     PrivacyUnits,
 )
-from lightning_dp.mechanism import QuantileSearch
+from lightning_dp.core import QuantileSearch
 from tests.accounting.helpers import composed
 from tests.callbacks.test_layer_noise import two_layers
 from tests.helpers import quiet_trainer

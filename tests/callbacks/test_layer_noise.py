@@ -9,10 +9,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dp import AdaptiveClipping, AutomaticClipping, DPStrategy, LayerNoise, PerSampleGradients, PrivacyError
-from lightning_dp.gradients import ClippedSum
-from lightning_dp.gradients.clipping import Gradient
-from lightning_dp.gradients.forms import Outer
-from lightning_dp.mechanism import Noise, release_step
+from lightning_dp.core import Noise, release_step
+from lightning_dp.engine import ClippedSum
+from lightning_dp.engine.clipping import Gradient
+from lightning_dp.engine.forms import Outer
 from tests.accounting.helpers import planned
 from tests.helpers import Gradients, Task, clip_and_sum, example_gradients, mlp, quiet_trainer, relative_error, table
 from tests.strategy.helpers import assert_spread, gradients_of, loader

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from lightning_dp import DatasetLedger
-from lightning_dp.mechanism import Noise
+from lightning_dp.core import Noise
 
 QUICK = ("audit", "fraud", "--trainer.max_epochs=2", "--trainer.strategy.init_args.unsafe_seed=0")
 

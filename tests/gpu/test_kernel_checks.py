@@ -7,15 +7,15 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from lightning_dp.gradients import kernels
-from lightning_dp.mechanism import SecretRandom, check_kernels
-from tests.gradients.test_layers import wavy_loss
+from lightning_dp.core import SecretRandom, check_kernels
+from lightning_dp.engine import kernels
+from tests.engine.test_layers import wavy_loss
 from tests.helpers import Task, assert_exact
 
 pytest.importorskip("triton")
 
-from lightning_dp.gradients.kernels import normalisation, outer
-from lightning_dp.mechanism import chacha
+from lightning_dp.core import chacha
+from lightning_dp.engine.kernels import normalisation, outer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning", "error:The Triton")

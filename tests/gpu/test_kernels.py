@@ -12,8 +12,8 @@ HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # the interpreter 
 triton = pytest.importorskip("triton")
 tl = triton.language
 
-from lightning_dp.gradients.kernels import normalisation, outer  # noqa: E402
-from lightning_dp.mechanism import chacha  # noqa: E402
+from lightning_dp.core import chacha  # noqa: E402
+from lightning_dp.engine.kernels import normalisation, outer  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 

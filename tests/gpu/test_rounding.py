@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from lightning_dp.gradients import ClippedSum, forms, kernels
-from lightning_dp.gradients.clipping import TOLERANCE, Gradient
-from lightning_dp.gradients.forms import Outer, Rows, Scaled, combine
-from lightning_dp.gradients.rules.convolution import Patches
-from lightning_dp.gradients.units import Pooling
-from tests.gradients.test_bound import drawn
-from tests.gradients.test_stock_models import MODELS
+from lightning_dp.engine import ClippedSum, forms, kernels
+from lightning_dp.engine.clipping import TOLERANCE, Gradient
+from lightning_dp.engine.forms import Outer, Rows, Scaled, combine
+from lightning_dp.engine.rules.convolution import Patches
+from lightning_dp.engine.units import Pooling
+from tests.engine.test_bound import drawn
+from tests.engine.test_stock_models import MODELS
 from tests.helpers import Task, assert_exact, clipped_sum
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning", "error:The Triton")

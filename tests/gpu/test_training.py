@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from lightning_dp import AdaptiveClipping, DPStrategy
-from tests.gradients.test_layers import LAYERS, wavy_loss
-from tests.gradients.test_stock_models import MODELS, WITH_DROPOUT
+from tests.engine.test_layers import LAYERS, wavy_loss
+from tests.engine.test_stock_models import MODELS, WITH_DROPOUT
 from tests.helpers import (
     FALLS_BACK,
     Gradients,

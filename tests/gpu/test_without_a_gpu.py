@@ -11,11 +11,12 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dp import AdaptiveClipping, DPStrategy
-from lightning_dp.gradients import ClippedSum, cuda_replay, engine, kernels
-from lightning_dp.gradients.units import Pooling
-from lightning_dp.mechanism import BandedNoise, SecretRandom
-from tests.gradients.test_layers import LAYERS, wavy_loss
-from tests.gradients.test_stock_models import MODELS
+from lightning_dp.core import BandedNoise, SecretRandom
+from lightning_dp.engine import ClippedSum, engine, kernels
+from lightning_dp.engine.replay import cuda as cuda_replay
+from lightning_dp.engine.units import Pooling
+from tests.engine.test_layers import LAYERS, wavy_loss
+from tests.engine.test_stock_models import MODELS
 from tests.helpers import (
     FALLS_BACK,
     Gradients,

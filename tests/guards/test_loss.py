@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset, default_collate
 
 from lightning_dp import PrivacyError
-from lightning_dp.guards.loss import refuse_loss_that_needs_its_batch
+from lightning_dp.guards.startup.loss import refuse_loss_that_needs_its_batch
 from tests.helpers import classify, mlp, table
 
 

@@ -15,10 +15,10 @@ from torchvision.models.detection import RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 from lightning_dp import DPStrategy, PerSampleGradients, PrivacyError
-from lightning_dp.gradients.trees import leaves_of
-from lightning_dp.guards import snapshot
-from tests.gradients.test_layers import Wired
-from tests.gradients.test_stock_models import MODELS, llama, padded_texts
+from lightning_dp.engine.trees import leaves_of
+from lightning_dp.guards.no_trace import snapshot
+from tests.engine.test_layers import Wired
+from tests.engine.test_stock_models import MODELS, llama, padded_texts
 from tests.helpers import FALLS_BACK, Task, assert_exact, classify, mlp, quiet_trainer, table
 
 pytestmark = pytest.mark.filterwarnings(f"ignore:{FALLS_BACK}", "ignore:Training metrics")

@@ -265,6 +265,6 @@ def test_only_what_would_be_saved_or_cannot_be_undone_is_refused(store):
 
 
 def test_the_comparison_finds_a_trace_when_nothing_is_undone(monkeypatch):
-    monkeypatch.setattr("lightning_dp.guards.snapshot.Snapshot.restore", lambda self: [])
+    monkeypatch.setattr("lightning_dp.guards.no_trace.snapshot.Snapshot.restore", lambda self: [])
     terms = ("callback", ["dict"], "list item", 3, "length", "for long records", "auto")
     assert left_by_a_run(0, *terms) != left_by_a_run(1, *terms)

@@ -12,9 +12,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dp import DPStrategy, register_rule
-from lightning_dp.gradients import forms
-from lightning_dp.strategy import startup
-from tests.gradients.test_fallbacks import scale_function, scaled
+from lightning_dp.engine import forms
+from lightning_dp.guards.startup import checks as startup
+from tests.engine.test_fallbacks import scale_function, scaled
 from tests.helpers import FALLS_BACK, Task, assert_exact, clipped_sum, mlp, quiet_trainer, table
 
 DISAGREES = f"{FALLS_BACK}.*plain autograd"

@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from lightning_dp import DPStrategy, PrivacyBudget, PrivacyError, PrivacyUnits
-from tests.gradients.test_bound import ROWS, drawn, problems
-from tests.gradients.test_layers import LAYERS, wavy_loss
+from tests.engine.test_bound import ROWS, drawn, problems
+from tests.engine.test_layers import LAYERS, wavy_loss
 from tests.helpers import (
     FALLS_BACK,
     Gradients,

@@ -13,7 +13,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_dp import DatasetLedger, DPStrategy, PrivacyBudget, PrivacyError, PrivacyReport, private_mean
 from lightning_dp.accounting import dataset_ledger, journal
-from lightning_dp.strategy import means
+from lightning_dp.preprocessing import means
 from tests.distributed.processes import start
 from tests.helpers import Gradients, quiet_trainer
 from tests.strategy.helpers import Validated, loader

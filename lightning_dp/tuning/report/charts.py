@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from lightning_dp.accounting.budget import rounded_up
+from lightning_dp.auditing.rounding import rounded_down
 from lightning_dp.tuning.report.audit_record import Audit
 from lightning_dp.tuning.report.history import EPSILON, History
 from lightning_dp.tuning.report.sweep_record import CosineGrid, Sweep
-from lightning_dp.tuning.rounding import rounded_down
 
 INK, MUTED, RULE, BLUE, TEAL, ORANGE, RED = "#1c2733", "#566474", "#e3e8ee", "#1f5fa8", "#0f766e", "#b45309", "#b42318"
 _WIDTH, _HEIGHT = 4.7, 3.0

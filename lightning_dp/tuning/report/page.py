@@ -12,13 +12,13 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from lightning_dp.accounting.budget import rounded_up
-from lightning_dp.accounting.journal import replacing
-from lightning_dp.tuning.membership import MembershipBound
+from lightning_dp.auditing.rounding import rounded_down
+from lightning_dp.files import replacing
+from lightning_dp.planner.membership import MembershipBound
 from lightning_dp.tuning.report import charts
 from lightning_dp.tuning.report.history import EPSILON, History
 from lightning_dp.tuning.report.sources import RunRecord, Sources, read_folder
 from lightning_dp.tuning.report.verdict import statement_terms, verdict
-from lightning_dp.tuning.rounding import rounded_down
 
 _MOST_LAYER_BARS = 64
 _PREFERRED_METRICS = ("auroc", "acc")

@@ -5,9 +5,9 @@ import re
 from typing import Literal, NamedTuple
 
 from lightning_dp.accounting.budget import rounded_up
+from lightning_dp.auditing.rounding import rounded_down
 from lightning_dp.tuning.report.guarantee import Guarantee
 from lightning_dp.tuning.report.sources import Sources
-from lightning_dp.tuning.rounding import rounded_down
 
 _LABEL = r"  ([A-Z][a-z ]{1,18}):"
 

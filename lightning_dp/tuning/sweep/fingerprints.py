@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from lightning_dp.gradients.seeding import seeded
+from lightning_dp.engine.seeding import seeded
 
 _ADDRESS = re.compile(" at 0x[0-9a-fA-F]+")
 

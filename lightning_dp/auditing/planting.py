@@ -1,0 +1,140 @@
+"""Puts canaries among the units that the real sampler draws from, and hands their loss to the real engine."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from lightning_dp._compat import lightning_internals
+from lightning_dp.auditing.canaries import CanaryRow, Perches
+from lightning_dp.callbacks import PerSampleGradients
+from lightning_dp.data.loader import PhysicalBatch, PoissonLoader
+from lightning_dp.data.population import Population
+from lightning_dp.data.rows import Rows
+from lightning_dp.engine import Examples
+from lightning_dp.engine.engine import Engine, Step
+from lightning_dp.errors import PrivacyError
+from lightning_dp.strategy.base import PrivateStrategy
+from lightning_dp.strategy.clip_norms import ClipNorms
+from lightning_dp.strategy.settings import Record
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RowsWithCanaries(Rows):
+    """The user's rows, then the canaries, then blanks."""
+
+    own_rows: int
+    included: np.ndarray
+
+    def examples(self, positions: np.ndarray, pin_memory: bool = False) -> list[Examples]:
+        is_own = positions < self.own_rows
+        groups = super().examples(positions[is_own], pin_memory)
+        if len(added := positions[~is_own] - self.own_rows):
+            numbers = added % len(self.included)
+            row = CanaryRow(torch.from_numpy(numbers), torch.from_numpy(self.included[numbers] & (numbers == added)))
+            groups.append(Examples.from_rows(row, len(numbers)))
+        return groups
+
+    def batch(self, positions: np.ndarray) -> Any:
+        """Ordinary batches are for start-up checks of the user's step, which knows only the user's rows."""
+        return super().batch(positions % self.own_rows)
+
+
+class _CanaryLoader(PoissonLoader):
+    """The batch grows with the population, so that the sample rate and the steps in an epoch stay as they were."""
+
+    def __init__(self, original: Any, module: LightningModule, record: Record, included: np.ndarray, room: int) -> None:
+        own = Population.of(original)
+        batch_size = -(-own.batch_size * (own.size + room) // own.size)
+        size = -(-own.size * batch_size // own.batch_size)
+        super().__init__(DataLoader(range(size), batch_size), module, record)  # type: ignore[arg-type]
+        self._original, self._own = original, own
+        self._own_rows = own.size if own.starts is None else int(own.starts[-1])
+        rows = _RowsWithCanaries(**vars(own.rows), own_rows=self._own_rows, included=included)
+        added_ends = self._own_rows + np.arange(1, size - own.size + 1)
+        starts = None if own.starts is None else np.append(own.starts, added_ends)
+        self.population = replace(own, rows=rows, size=size, batch_size=batch_size, starts=starts)
+
+    @property
+    def rows_in_a_batch(self) -> int:
+        return self._own.batch_size * -(-self._own_rows // self._own.size)
+
+    def _open(self, requests: Iterator[Any], *options: Any, **named: Any) -> Iterator[PhysicalBatch]:
+        return super()._open((part for request in requests for part in self._by_kind(request)), *options, **named)
+
+    def _by_kind(self, request: Any) -> list[Any]:
+        """Units of several rows share a pass only if all rows are alike. Canaries come last."""
+        added = int(np.count_nonzero(request.positions >= self._own_rows))
+        if request.sizes is None or added in (0, len(request.positions)):
+            return [request]
+        units = added // request.sizes[-1]  # each has as many rows as there are augmented views
+        return [
+            request._replace(positions=request.positions[:-added], sizes=request.sizes[:-units], ends_step=False),
+            request._replace(positions=request.positions[-added:], sizes=request.sizes[-units:]),
+        ]
+
+
+class _SharedClipNorms(ClipNorms):
+    """Deals the perches out to the model's groups of parameters, whose clip norms and shares stay as they were."""
+
+    def __init__(self, trainer: Trainer, max_grad_norm: float, record: Record, perches: Perches) -> None:
+        self._places = {parameter: place for place, perch in enumerate(perches) for parameter in perch.parameters()}
+        super().__init__(trainer, max_grad_norm, record)
+
+    def _sizes(self, parameters: list[Tensor]) -> tuple[Counter[str], list[str]]:
+        own = [parameter for parameter in parameters if parameter not in self._places]
+        if not own:
+            raise PrivacyError("The model has no trainable parameter. Set `requires_grad` on those to train.")
+        sizes, owners = super()._sizes(own)
+        groups = list(sizes)
+        names = dict(zip(own, owners, strict=True)) | {p: groups[k % len(groups)] for p, k in self._places.items()}
+        return sizes, [names[parameter] for parameter in parameters]
+
+
+class Planting(PrivateStrategy):
+    """Mixed into the audited strategy. It adds units to the training set, and changes nothing else."""
+
+    #: The secret: which canaries are in.
+    included: np.ndarray
+    #: The least number of units to add, canaries and blanks together.
+    room: int
+    perches: Perches
+
+    def process_dataloader(self, dataloader: object) -> object:
+        if not lightning_internals.is_processing_train_loader():
+            return super().process_dataloader(dataloader)
+        original = lightning_internals.train_loader_before_sampler_injection()
+        self._use(_CanaryLoader(original, self._trainer.lightning_module, self.record, self.included, self.room))
+        return self._loader
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        assert self._fit is not None
+        self._fit.clip_norms = _SharedClipNorms(self._trainer, self.settings.max_grad_norm, self.record, self.perches)
+
+    def perch_shares(self) -> np.ndarray:
+        """Each one's part of its group's share of the release. The user's settings decide it, and no data."""
+        assert self._fit is not None
+        shares = self._fit.clip_norms.shares.cpu().numpy()
+        groups = np.arange(len(self.perches)) % len(shares)
+        return shares[groups] / np.bincount(groups)[groups]
+
+
+class CanaryGradients(PerSampleGradients):
+    """The user's engine, whose step also knows a canary's loss."""
+
+    def __init__(self, own: PerSampleGradients, perches: Perches) -> None:
+        super().__init__(own.mode)
+        self._own, self._perches = own, perches
+
+    def engine(self, model: nn.Module, step: Step) -> Engine:
+        def either_step(batch: Any, is_mapped: bool) -> Any:
+            return self._perches(batch) if type(batch) is CanaryRow else step(batch, is_mapped)
+
+        return self._own.engine(model, either_step)

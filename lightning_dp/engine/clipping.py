@@ -1,0 +1,226 @@
+"""The clipped sum. Adding or removing one example moves each group of it by at most its `sensitivity`."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_dp._compat.torch_internals import add_each, storage_users
+from lightning_dp.engine.arithmetic import ieee_float32, precise, precise_dtype, squared_norms
+from lightning_dp.engine.forms import Dense, Factors, Form
+from lightning_dp.engine.rounding import Norms
+
+#: What one example adds may be longer than C by this share, which the noise covers.
+TOLERANCE = 1e-4
+# In a squared norm that leaves 2·10⁻⁴. Plain sums of squares take up to 0.7·10⁻⁴ of it, and sums that cancel the rest.
+_COVERED = 1.3e-4
+# The CPU writes a gradient out if rounding could hide more than this share of its squared norm.
+_MOST_DOUBT = 0.05
+# If its terms cancel by more than this factor, any error beyond what is covered has it written out.
+_MOST_CANCELLATION = 100
+_ALIGNMENT = 16
+_SHORT = 1 << 19
+
+Item = TypeVar("Item")
+
+
+class Gradient(NamedTuple):
+    """One parameter's gradient for every example of a batch."""
+
+    parameter: Tensor
+    form: Form
+    #: None for a short vector. A model has many, so they are joined and handled in a few operations.
+    norms: Norms | None
+
+    @classmethod
+    def measured(cls, parameter: Tensor, form: Form) -> "Gradient":
+        if isinstance(form, Dense) and parameter.dim() == 1 and form.values.numel() <= _SHORT:
+            return cls(parameter, form, None)
+        with ieee_float32():
+            return cls(parameter, form, form.norms())
+
+
+class Measured(NamedTuple):
+    """A written-out gradient, which is `parts` times `scale`, and the norm of `parts`."""
+
+    parts: dict[Tensor, Tensor]
+    scale: float
+    norm: float
+
+    @classmethod
+    def of(cls, parts: dict[Tensor, Tensor]) -> "Measured":
+        if (norm := _norm(list(parts.values()))) != math.inf:
+            return cls(parts, 1.0, norm)
+        scale = max(float(g.abs().max()) for g in parts.values())  # perhaps only the squares overflowed
+        parts = {p: precise(g) / scale for p, g in parts.items()}
+        return cls(parts, scale, _norm(list(parts.values())))
+
+
+class ClippedSum:
+    """Σᵢ gᵢ·min(1, C/‖gᵢ‖) in one flat buffer of at least float32. A non-finite gᵢ counts as zero.
+
+    With `groups`, a number from 0 for each parameter, each group's part of gᵢ is clipped to a C of its own. With a
+    `stability` γ, the factor is C/(‖gᵢ‖ + γ): automatic clipping (Bu et al., arXiv 2206.07136).
+
+    The buffer ends in Σᵢ([‖gᵢ‖ ≤ C] − ½) for each group, for adaptive clipping. All of it is raw: only a release
+    may read it.
+    """
+
+    def __init__(
+        self, parameters: list[Tensor], groups: Sequence[int] | None = None, stability: float | None = None
+    ) -> None:
+        self.parameters, self._stability = parameters, stability
+        self.group_of = dict(zip(parameters, groups or [0] * len(parameters), strict=True))
+        self._dtype = max((precise_dtype(p.dtype) for p in parameters), key=lambda dtype: dtype.itemsize)
+        self.bound = torch.ones(max(self.group_of.values()) + 1, dtype=self._dtype, device=parameters[0].device)
+        self._allocate()
+
+    def _allocate(self) -> None:
+        groups = self._by_group((p, p) for p in self.parameters)
+        sizes = {p: -(-p.numel() // _ALIGNMENT) * _ALIGNMENT for group in groups for p in group}
+        self.flat = torch.empty(sum(sizes.values()) + len(groups), dtype=self._dtype, device=self.bound.device)
+        *self.segments, self.centred_counts = self.flat.split(
+            [*(sum(sizes[p] for p in g) for g in groups), len(groups)]
+        )
+        parts = dict(zip(sizes, self.flat[: -len(groups)].split(list(sizes.values())), strict=True))
+        self.totals = {
+            p: parts[p].as_strided(p.shape, torch.empty_like(p, device="meta").stride()) for p in self.parameters
+        }
+        del parts
+        self._own_users = storage_users(self.flat)
+
+    @property
+    def can_look(self) -> bool:
+        """Whether Python can read a value without waiting for a device."""
+        return self.flat.is_cpu
+
+    @property
+    def sensitivity(self) -> Tensor:
+        return self.bound * (1 + TOLERANCE)
+
+    def restart(self, bound: Tensor) -> None:
+        """Empty the sum. Memory is reused, unless someone still holds last step's gradient."""
+        if storage_users(self.flat) > self._own_users:
+            self._allocate()
+        self.flat.zero_()
+        self.bound.copy_(bound)
+
+    def add_batch(self, gradients: list[Gradient], size: int, present: Tensor | None = None) -> None:
+        """Clip and add `size` examples, or those of them that are `present`. Empties `gradients` to free memory."""
+        bound = self.bound[:, None]
+        squared, error = self.squared_norms(gradients, size)
+        least = bound.square() if self._stability is None else self._stability**2
+        scale = squared.clamp(min=least)
+        # The noise covers small errors. Whatever rounding could hide beyond that is clipped as well.
+        error = (error - _COVERED * scale).clamp_(min=0)
+        upper = (squared + error).sqrt_()
+        finite = upper.isfinite().all(0)
+        if self.can_look:
+            # Looking at the norms is free here, so doubtful examples are written out and clipped exactly.
+            trusted = finite & ~self._doubtful(gradients, error, scale)
+            if present is not None or not trusted.all():
+                present = torch.ones_like(trusted) if present is None else present
+                for row in (present & ~trusted).nonzero().flatten().tolist():
+                    self.add_example(
+                        {g.parameter: g.form.select(slice(row, row + 1)).written_out()[0] for g in gradients}
+                    )
+                rows = (present & trusted).nonzero().flatten()
+                gradients[:] = [g._replace(form=g.form.select(rows)) for g in gradients if len(rows)]
+                upper = upper[:, rows]
+            factors, present = self._factors(upper), None
+        else:
+            # On an accelerator it would stall the queue, so even they are clipped by the upper bound.
+            factors = self._factors(upper).where(finite if present is None else finite & present, 0)
+            upper = upper.where(finite, 0)
+        centred = (upper <= bound).to(self._dtype) - 0.5
+        self.centred_counts += (centred if present is None else centred * present).sum(1)
+        groups = self._by_group((g.parameter, g) for g in gradients)
+        gradients.clear()
+        with ieee_float32():
+            for group, own_factors in zip(groups, factors, strict=True):
+                self._add_group(group, Factors(own_factors, all_finite=self.can_look))
+
+    def add_example(self, gradient: dict[Tensor, Tensor]) -> None:
+        """Clip and add one example whose gradient is written out."""
+        groups = self.measured_example(gradient)
+        for index, (bound, (parts, scale, norm)) in enumerate(zip(self.bound.tolist(), groups, strict=True)):
+            is_short = norm * scale <= bound
+            self.centred_counts[index] += is_short - 0.5
+            if self._stability is None:
+                factor = scale if is_short else bound / norm
+            else:
+                factor = bound / (norm + self._stability / scale)
+            for parameter, part in parts.items():
+                self.totals[parameter].add_(part, alpha=factor)
+
+    def measured_example(self, gradient: dict[Tensor, Tensor]) -> list[Measured]:
+        """One for each group. If any is not finite, all are empty."""
+        dense = ((p, (p, g.to_dense() if g.is_sparse else g)) for p, g in gradient.items() if g.numel())
+        groups = [Measured.of(dict(group)) for group in self._by_group(dense)]
+        return groups if all(group.norm < math.inf for group in groups) else [Measured({}, 1.0, 0.0)] * len(groups)
+
+    def squared_norms(self, gradients: list[Gradient], size: int) -> tuple[Tensor, Tensor]:
+        """Each [group, example]'s squared norm, and the most by which that of what gets added can exceed it."""
+        norms = [self._total_norms(group, size) for group in self._by_group((g.parameter, g) for g in gradients)]
+        squared, error = map(torch.stack, zip(*norms, strict=True))
+        return squared, error
+
+    def _doubtful(self, gradients: list[Gradient], error: Tensor, scale: Tensor) -> Tensor:
+        """The examples that are worth writing out. A long sequence has some error too, but loses little to it."""
+        if not error.any():
+            return error.new_zeros(error.shape[1], dtype=torch.bool)
+        uncancelled = torch.zeros_like(error)
+        for parameter, _, norms in gradients:
+            if norms is not None and norms.uncancelled is not None:
+                uncancelled[self.group_of[parameter]] += norms.uncancelled
+        cancels = (error > 0) & (uncancelled > _MOST_CANCELLATION * scale)
+        return (cancels | (error > _MOST_DOUBT * scale)).any(0)
+
+    def _by_group(self, items: Iterable[tuple[Tensor, Item]]) -> list[list[Item]]:
+        groups: list[list[Item]] = [[] for _ in range(len(self.bound))]
+        for parameter, item in items:
+            groups[self.group_of[parameter]].append(item)
+        return groups
+
+    def _factors(self, norms: Tensor) -> Tensor:
+        bound = self.bound[:, None]
+        return (bound / norms).clamp_(max=1) if self._stability is None else bound / (norms + self._stability)
+
+    def _add_group(self, gradients: list[Gradient], factors: Factors) -> None:
+        if totals := [self.totals[g.parameter] for g in gradients if g.norms is None]:
+            joined = self.flat.new_zeros(sum(map(Tensor.numel, totals)))
+            _short_vectors(gradients).add_to(joined, factors)
+            add_each(totals, joined.split(list(map(Tensor.numel, totals))))
+        while gradients:
+            parameter, form, norms = gradients.pop()
+            if norms is not None:
+                form.add_to(self.totals[parameter], factors)
+
+    def _total_norms(self, gradients: list[Gradient], size: int) -> tuple[Tensor, Tensor]:
+        zero = self.flat.new_zeros(size)
+        norms = [g.norms for g in gradients if g.norms is not None]
+        norms += [_short_vectors(gradients).norms()] if len(norms) < len(gradients) else []
+        squared = self._total([zero, *(part.squared for part in norms)]).clamp_(min=0)
+        errors = [part.error for part in norms if part.error is not None]
+        if not errors:
+            return squared, zero
+        # The bounds allow for truncation. A CPU rounds to nearest, which is off by half as much.
+        share = 0.5 if self.can_look else 1.0
+        error = self._total(errors).mul_(share)
+        if drifts := [part.drift for part in norms if part.drift is not None]:
+            drift = self._total(drifts).sqrt_().mul_(share * torch.finfo(self._dtype).eps)
+            error += drift * (2 * (squared + error).sqrt_() + drift)
+        return squared, error
+
+    def _total(self, parts: list[Tensor]) -> Tensor:
+        return torch.stack(parts).sum(0).to(self._dtype)
+
+
+def _short_vectors(gradients: list[Gradient]) -> Dense:
+    return Dense(torch.cat([g.form.written_out() for g in gradients if g.norms is None], dim=1))
+
+
+def _norm(parts: list[Tensor]) -> float:
+    return float(sum(squared_norms(part.reshape(1, -1)) for part in parts)) ** 0.5

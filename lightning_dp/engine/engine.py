@@ -1,0 +1,273 @@
+"""Turns examples into a clipped sum, by the fastest exact route that the model allows."""
+
+import contextlib
+import os
+import random
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from lightning_dp._compat.torch_internals import has_backward_hooks, mapping, plain_execution, unmapped
+from lightning_dp.engine.alone import Alone, loss_in
+from lightning_dp.engine.branches import Branches, Divergence, PerExample, Randomness
+from lightning_dp.engine.clipping import ClippedSum, Gradient
+from lightning_dp.engine.examples import Examples
+from lightning_dp.engine.isolation import Habits, Isolation, Retry
+from lightning_dp.engine.replay.base import Replay, StepInputs
+from lightning_dp.engine.replay.cpu import CpuReplay
+from lightning_dp.engine.replay.cuda import CudaReplay
+from lightning_dp.engine.seeding import python_seeded
+from lightning_dp.engine.tape import Tape, Unmappable
+from lightning_dp.engine.units import Pooling, SpreadUnit, Units, UnitSum
+from lightning_dp.errors import PrivacyError
+
+_OWN_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+
+#: What can be added to a clipped sum at once.
+Group = Examples | Units | SpreadUnit
+#: Takes a batch and whether it is mapped, and returns what `training_step` does.
+Step = Callable[[Any, bool], Any]
+
+
+class Guard(Protocol):
+    """Undoes what a pass writes, so that no example reaches another, or outlives the step, through the model."""
+
+    def data_was_read(self) -> None:
+        """Python has seen a value of the batch, so from now on it could be written anywhere, by any means."""
+
+    def before_write(self, tensors: list[Tensor]) -> None: ...
+
+    def undo(self) -> None: ...
+
+
+class Engine:
+    """An example's gradient is that of `step` on a batch that holds it alone."""
+
+    def __init__(self, model: nn.Module, step: Step, one_by_one: bool = False) -> None:
+        _keep_freed_memory()
+        self._model, self._step = model, step
+        self._habits = Habits()
+        self._one_by_one = one_by_one
+        self._unmappable: str | None = None
+        self._splits_finely = self._units_branch_at_random = False
+        self._unit_sum: UnitSum | None = None
+        self._python_seed = 0
+        self._replay: Replay | None = None
+        #: Whether the step has returned anything beside its loss.
+        self.has_extra_outputs = False
+        if not one_by_one and any(map(has_backward_hooks, model.modules())):
+            self.give_up_mapping("a module has a backward hook")
+
+    def compile(self, inputs: StepInputs) -> None:
+        """From now on, replay passes where the device and the step allow it."""
+
+        def unbranched(examples: Examples, total: ClippedSum) -> list[Gradient]:
+            return self._gradients(examples, total, Branches(range(examples.size), None, lambda: None))
+
+        on_cuda = any(parameter.is_cuda for parameter in self._model.parameters())
+        self._replay = (CudaReplay if on_cuda else CpuReplay)(inputs, unbranched)
+
+    def accumulate(self, groups: Iterable[Group], total: ClippedSum, guard: Guard, seed: int | None = None) -> None:
+        """Add one logical batch to `total`. `seed` is for Python's and NumPy's draws, and by default a new one."""
+        self._guard, self._python_seed = guard, random.getrandbits(63) if seed is None else seed
+        for group in groups:
+            if isinstance(group, Units):
+                self._add_units(group, total)
+            elif isinstance(group, SpreadUnit):
+                self._add_spread_unit(group, total)
+            elif not self._add_by_replay(group, total):
+                self._add(group, total)
+
+    @property
+    def is_mapping(self) -> bool:
+        return not self._one_by_one
+
+    def twin(self) -> "Engine":
+        """One for a trial, whose findings do not change how this one runs."""
+        return Engine(self._model, self._step, self._one_by_one)
+
+    def map_again(self) -> None:
+        """The step has changed, so what kept it off the fast path may be gone."""
+        if self._unmappable and not any(map(has_backward_hooks, self._model.modules())):
+            self._one_by_one, self._unmappable = False, None
+
+    def slow_spots(self) -> list[str]:
+        """What is exact but slow, and what to change."""
+        if self._unmappable:
+            return [f"Examples run one at a time, because {self._unmappable}. Change that to use the fast path."]
+        named = self._model.named_parameters() if self._habits.written_out else ()
+        names: dict[Tensor, str] = {parameter: name for name, parameter in named}
+        by_cause: dict[str, list[str]] = {}
+        for parameter, cause in self._habits.written_out.items():
+            by_cause.setdefault(cause, []).append(f"`{names.get(parameter, 'a parameter')}`")
+        spots = [
+            f"Each example's gradient is written out for {', '.join(owners)} ({cause}). Use the parameter directly "
+            "in a linear, convolution or embedding operation, or see `lightning_dp.register_rule`."
+            for cause, owners in by_cause.items()
+        ]
+        if self._habits.looped:
+            operations = ", ".join(f"`{name}`" for name in sorted(self._habits.looped))
+            spots.append(f"{operations} ran in a loop over examples. If a shape depends on data, use a mask instead.")
+        if self._splits_finely:
+            spots.append(
+                "The batch splits into many small ones, because code branches on its values. Use `torch.where`."
+            )
+        if self._replay and self._replay.obstacle:
+            spots.append(f"`compile=True` cannot replay steps, because {self._replay.obstacle}.")
+        return spots
+
+    def _add_by_replay(self, examples: Examples, total: ClippedSum) -> bool:
+        if not self._replay or self._one_by_one:
+            return False
+        with self._guarded():
+            return self._replay.add(examples, total)
+
+    def _add_units(self, units: Units, total: ClippedSum) -> None:
+        """All in one pass if their rows take one path through the step, and otherwise each unit by itself."""
+        if not (self._one_by_one or self._units_branch_at_random):
+            device = total.flat.device
+            branches = Branches(range(units.rows.size), Randomness(device), self._guard.data_was_read)
+            try:
+                with self._guarded():
+                    gradients = self._gradients(units.rows, total, branches, Pooling(units.sizes, device))
+            except (PrivacyError, torch.OutOfMemoryError):
+                raise
+            except (Divergence, Retry, Unmappable, Exception) as obstacle:
+                self._splits_finely |= isinstance(obstacle, Divergence)
+            else:
+                if not branches.postponed:
+                    total.add_batch(gradients, len(units.sizes))
+                    return
+                self._units_branch_at_random = self._splits_finely = True
+        for unit in units.one_by_one():
+            self._add_spread_unit(unit, total)
+
+    def _add_spread_unit(self, unit: SpreadUnit, total: ClippedSum) -> None:
+        if self._unit_sum is None or self._unit_sum.parameters is not total.parameters:
+            self._unit_sum = UnitSum(total.parameters)
+        self._unit_sum.restart(total.bound[:1])
+        for examples in unit.parts:
+            self._add(examples, self._unit_sum)
+        self._unit_sum.flat /= sum(examples.size for examples in unit.parts)
+        total.add_example(self._unit_sum.totals)
+
+    def _add(self, examples: Examples, total: ClippedSum) -> None:
+        # Each entry: examples, the rows of them still to add, and the random state to replay them with.
+        work: list[tuple[Examples, Sequence[int], Randomness | None]] = [(examples, range(examples.size), None)]
+        while work:
+            examples, rows, randomness = work.pop()
+            if self._one_by_one:
+                self._add_one_by_one(examples, rows, total)
+                continue
+            if randomness:
+                randomness.restore()
+            randomness = randomness or Randomness(total.flat.device)
+            branches = Branches(rows, randomness, self._guard.data_was_read)
+            try:
+                with self._guarded():
+                    gradients = self._gradients(examples, total, branches)
+            except Divergence as divergence:
+                self._splits_finely |= len(divergence.groups) > 4
+                groups = [*divergence.groups, *filter(None, [branches.postponed])]
+                work += [(examples.select(group), range(len(group)), None) for group in groups]
+            except (PrivacyError, torch.OutOfMemoryError):
+                raise
+            except (Retry, Unmappable, Exception) as obstacle:
+                # A fault in the user's own code will come again, with its usual traceback, one example at a time.
+                if not isinstance(obstacle, Retry):
+                    self.give_up_mapping(_cause(obstacle))
+                work.append((examples, rows, None))
+            else:
+                total.add_batch(gradients, examples.size, _mask(branches.rows, examples.size, total.flat.device))
+                work += [(examples, branches.postponed, randomness)] if branches.postponed else []
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            # A pass shares its Python and NumPy draws. All passes must get the same ones, or else one record, by
+            # changing how the batch is split, would change what the others draw.
+            with python_seeded(self._python_seed):
+                yield
+        finally:
+            self._guard.undo()
+
+    def _gradients(
+        self, examples: Examples, total: ClippedSum, branches: Branches, pooling: Pooling | None = None
+    ) -> list[Gradient]:
+        """One forward and one backward pass over all examples."""
+        with torch.enable_grad(), plain_execution(), mapping(examples.size) as level:
+            with unmapped():
+                tape = Tape(total.totals, examples.size, level, self._habits.channels_last, pooling)
+                # Copies, since user code may write to its batch and a pass may have to be repeated.
+                batch = examples.batch(
+                    lambda c: tape.mapped(c.clone()) if isinstance(c, Tensor) else PerExample.of(c, branches)
+                )
+            with Isolation(tape, branches, self._habits, self._guard.before_write) as isolation:
+                output = self._step(batch, True)
+            isolation.check_views()
+            loss = loss_in(output)
+            with unmapped():
+                self._note_outputs(output)
+                losses = None if loss is None else tape.whole(loss)
+        del batch, output, loss
+        gradients = [] if losses is None else tape.backward(losses)
+        self._habits.written_out.update(dict.fromkeys(tape.computed_weights, "a weight is computed from it"))
+        return gradients
+
+    def _add_one_by_one(self, examples: Examples, rows: Sequence[int], total: ClippedSum) -> None:
+        self._guard.data_was_read()
+        for row in rows:
+            try:
+                with self._guarded():
+                    with torch.enable_grad(), plain_execution(), Alone():
+                        output = self._step(examples.alone(row), False)
+                    self._note_outputs(output)
+                    gradient = plain_gradient(output, total.parameters)
+            finally:
+                for parameter in total.parameters:
+                    parameter.grad = None  # in case the step called `backward` itself
+            total.add_example(gradient)
+
+    def _note_outputs(self, output: Any) -> None:
+        self.has_extra_outputs |= hasattr(output, "keys") and len(output) > 1
+
+    def give_up_mapping(self, cause: str) -> None:
+        self._one_by_one, self._unmappable = True, cause
+
+
+def plain_gradient(output: Any, parameters: Sequence[Tensor], scale: float = 1.0) -> dict[Tensor, Tensor]:
+    with torch.enable_grad():
+        loss = loss_in(output)
+    if loss is None or not loss.requires_grad:
+        return {}
+    gradients = torch.autograd.grad(loss, parameters, torch.full_like(loss, scale), allow_unused=True)
+    return {p: gradient for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None}
+
+
+def _keep_freed_memory() -> None:
+    """A pass frees all its tensors at once. glibc would return them to the system, and page them in again each step.
+
+    It keeps twice the largest block that it has seen freed, up to a limit just above this. The block is never touched.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
+def _mask(rows: Sequence[int], size: int, device: torch.device) -> Tensor | None:
+    if len(rows) == size:
+        return None
+    return torch.zeros(size, dtype=torch.bool, device=device).index_fill_(0, torch.tensor(rows, device=device), True)
+
+
+def _cause(obstacle: BaseException) -> str:
+    """Names the place but not the error's text, which could quote data."""
+    if isinstance(obstacle, Unmappable):
+        return f"of `training_step`: {obstacle}"
+    if "setup_context" in str(obstacle) or "does not have vmap support" in str(obstacle):
+        return "a custom `autograd.Function` has no vmap rule (see `lightning_dp.register_rule`)"
+    frames = traceback.extract_tb(obstacle.__traceback__)
+    frame = next((f for f in reversed(frames) if not f.filename.startswith(_OWN_FOLDERS)), frames[-1])
+    return f"{frame.filename}, line {frame.lineno}, cannot run under `torch.vmap` ({type(obstacle).__name__})"

@@ -1,0 +1,73 @@
+"""Examples that were each collated alone, stacked so that they can run together."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_dp.engine.trees import Structure, flatten, rebuild
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Batches of one that agree in structure and shapes.
+
+    Each column is one leaf of all of them: a tensor with a new first axis, or a list of other values.
+    """
+
+    structure: Structure
+    columns: tuple[Tensor | list[Any], ...]
+    size: int
+
+    @classmethod
+    def group(cls, batches_of_one: Iterable[Any]) -> list["Examples"]:
+        """Stack those that are alike. Nothing is padded, so no example depends on its companions."""
+        alike: dict[tuple[Structure, tuple[Any, ...]], list[list[Any]]] = defaultdict(list)
+        for batch in batches_of_one:
+            leaves: list[Any] = []
+            structure = flatten(batch, leaves)
+            shapes = tuple((leaf.shape, leaf.dtype) if is_stackable(leaf) else None for leaf in leaves)
+            alike[structure, shapes].append(leaves)
+        return [
+            cls(
+                structure,
+                tuple(torch.stack(c) if is_stackable(c[0]) else list(c) for c in zip(*rows, strict=True)),
+                len(rows),
+            )
+            for (structure, _), rows in alike.items()
+        ]
+
+    @classmethod
+    def from_rows(cls, batch: Any, size: int) -> "Examples":
+        """The same, from a batch in which every leaf is a tensor whose row i comes from example i alone."""
+        leaves: list[Tensor] = []
+        structure = flatten(batch, leaves)
+        return cls(structure, tuple(leaf.unsqueeze(1) for leaf in leaves), size)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [column for column in self.columns if isinstance(column, Tensor)]
+
+    def batch(self, leaf: Callable[[Any], Any]) -> Any:
+        """What user code is given, with `leaf` choosing what stands for each column."""
+        return rebuild(self.structure, map(leaf, self.columns))
+
+    def alone(self, row: int) -> Any:
+        # A copy, since user code may write to its batch and a pass may have to be repeated.
+        return self.batch(lambda column: column[row].clone() if isinstance(column, Tensor) else column[row])
+
+    def select(self, rows: Sequence[int]) -> "Examples":
+        columns = tuple(c[list(rows)] if isinstance(c, Tensor) else [c[row] for row in rows] for c in self.columns)
+        return Examples(self.structure, columns, len(rows))
+
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Examples":
+        columns = tuple(change(column) if isinstance(column, Tensor) else column for column in self.columns)
+        return Examples(self.structure, columns, self.size)
+
+
+def is_stackable(leaf: Any) -> bool:
+    """A subclass or an attribute belongs to one example, and stacking would give the first one's to all."""
+    return type(leaf) is Tensor and leaf.layout is torch.strided and not leaf.is_nested and not vars(leaf)

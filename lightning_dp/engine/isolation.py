@@ -1,0 +1,275 @@
+"""Runs user code under vmap, where it sees a batch of one. Examples then cannot mix, whatever the loss or layout.
+
+Every torch operation passes through `Isolation.run`, which tries, in order: a fast rule, vmap's own rule with
+per-example copies of any weights, and a loop over examples.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_dp._compat.torch_internals import (
+    is_mapped,
+    mapping_depth,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    unmapped,
+    unwrap,
+    version,
+    write_counter,
+)
+from lightning_dp.engine.alone import Alone
+from lightning_dp.engine.branches import Branches, PerExample
+from lightning_dp.engine.rules import DECOMPOSITIONS, RULES
+from lightning_dp.engine.tape import Tape, Unmappable
+
+_SHARED_WRITE = "it may write values of the batch into a tensor that outlives the step"
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+# Whether these give a view or a copy depends on the memory layout, which the convolution rule changes.
+_VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
+_DIFFERENTIATION = {torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.register_hook}
+# A weight in one of these is no larger than an activation, so writing out its gradient is the fast rule.
+_ELEMENTWISE = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "rdiv", "iadd", "isub", "imul", "idiv"}
+_ELEMENTWISE |= {"addcmul", "where", "cat", "concat", "stack", "to", "type_as", "expand_as", "setitem", "prelu"}
+# vmap joins all examples into one table for these, so a negative or too large index would reach a neighbour's rows.
+_JOINS_EXAMPLES = {"embedding", "index_fill"}
+
+
+@dataclass
+class Habits:
+    """What earlier passes learnt about this model. It changes how they run, never what they compute."""
+
+    channels_last: bool = True
+    #: (operation, shape) of shared tensors that code goes on to fill in place, such as a `torch.zeros(...)`.
+    scratch: set[tuple[Any, torch.Size]] = field(default_factory=set)
+    #: Operations that were looped over, and (operation, weight) pairs with no fast rule.
+    looped: set[str] = field(default_factory=set)
+    written_out: dict[Tensor, str] = field(default_factory=dict)
+
+
+class Retry(BaseException):
+    """A habit has changed; run the pass again."""
+
+
+class Isolation(Alone):
+    def __init__(
+        self, tape: Tape, branches: Branches, habits: Habits, before_write: Callable[[list[Tensor]], None]
+    ) -> None:
+        super().__init__()
+        self._before_write = before_write
+        self._tape, self._branches, self._habits = tape, branches, habits
+        self._copied_views: list[tuple[Tensor, int]] = []
+        self._has_changed_layout = False
+        #: How the shared tensors of this pass were made, by the address of their memory.
+        self._made: dict[int, tuple[Any, torch.Size]] = {}
+
+    def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        mapped = trainable = False
+        for tensor in tensors_in(args, kwargs):
+            if is_mapped(tensor):
+                mapped = True
+            elif tensor.requires_grad:
+                trainable = True
+        if mapping_depth() != 1:  # inside the user's own vmap; the tape notices any parameter used there
+            return func(*args, **kwargs)
+        if func in _DIFFERENTIATION:
+            raise Unmappable("it computes or hooks gradients itself")
+        if (mapped or trainable) and (output := self._by_rule(func, args, kwargs)) is not NotImplemented:
+            self._has_changed_layout |= self._habits.channels_last and func in (F.conv2d, F.conv_transpose2d)
+            return output
+        if mapped:
+            return self._on_mapped(func, *(self._with_own_weights(func, args, kwargs) if trainable else (args, kwargs)))
+        return self._on_shared(func, args, kwargs, trainable)
+
+    def check_views(self) -> None:
+        if any(version(tensor) != before for tensor, before in self._copied_views):
+            self._habits.channels_last = False
+            raise Retry
+
+    def _by_rule(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        if rule := RULES.get(func):
+            with unmapped():
+                return rule(self._tape, *args, **kwargs)
+        if decomposition := DECOMPOSITIONS.get(func):
+            with self:
+                return decomposition(*args, **kwargs)
+        return NotImplemented
+
+    def _with_own_weights(self, func: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+        """The exact fallback: each example sees its own copy of a weight, and so gets its own gradient."""
+
+        def own(tensor: Tensor) -> Tensor:
+            if is_mapped(tensor) or not tensor.requires_grad:
+                return tensor
+            if tensor.numel() > 1 and _name(func) not in _ELEMENTWISE:
+                self._habits.written_out.update(dict.fromkeys(self._tape.sources(tensor), _name(func)))
+            return self._tape.mapped(self._tape.whole(tensor))
+
+        self._unshare(written_tensors(func, args, kwargs))
+        with unmapped():
+            return tree_map_only(Tensor, own, (args, kwargs))
+
+    def _on_shared(self, func: Any, args: tuple, kwargs: dict, trainable: bool) -> Any:
+        if func is torch.tensor and len(args) == 1 and type(args[0]) in (bool, int, float):
+            func, args = torch.full, ((), *args)  # the same, with no copy for a GPU to wait on
+        written = written_tensors(func, args, kwargs)
+        if self._branches.was_read and any(address(tensor) not in self._made for tensor in written):
+            raise Unmappable(_SHARED_WRITE)  # a plain Python number may hold data by now
+        if outliving := [tensor for tensor in written if address(tensor) not in self._made]:
+            self._before_write(outliving)
+        try:
+            output = func(*args, **kwargs)
+        except RuntimeError:  # filling it with random numbers, which differ between examples
+            self._unshare(written)
+            raise
+        if not isinstance(output, Tensor):
+            if isinstance(output, np.ndarray):  # NumPy can write to the tensor through it.
+                self._before_write(tensors_in(args, kwargs))
+            return output
+        if is_mapped(output):  # random numbers again
+            return self._on_mapped(func, *self._with_own_weights(func, args, kwargs)) if trainable else output
+        if address(output) not in map(address, tensors_in(args, kwargs)):
+            if (func, output.shape) in self._habits.scratch:
+                with unmapped():
+                    return self._tape.mapped(self._tape.whole(output).clone())
+            self._made[address(output)] = func, output.shape
+        return output
+
+    def _on_mapped(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        if func is Tensor.item:  # a tensor with no axes acts as a number, and can differ between examples
+            # A copy, since `n += 1` writes to it. Wide, since in Python True + True is 2 and integers do not wrap.
+            dtype = args[0].dtype
+            wide = torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64)
+            return args[0].detach().reshape(()).to(wide, copy=True)
+        name = _name(func)
+        if name == "set" and not is_mapped(args[0]):  # vmap does not guard `.data = ...`
+            raise Unmappable(_SHARED_WRITE)
+        if func == _DATA:  # vmap refuses it, and a loop would give a copy, to which writes are lost
+            return args[0].detach()
+        if func is Tensor.requires_grad_:
+            return args[0]
+        if func is Tensor.__repr__ or func is Tensor.__format__:
+            return "<withheld>"
+        try:
+            if name.partition(".")[0].rstrip("_") not in _JOINS_EXAMPLES:
+                output = func(*args, **kwargs)
+                if self._has_changed_layout and name in _VIEW_OR_COPY:
+                    self._watch_writes(tensors_in(args, kwargs)[0], output)
+                return output
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+        if func in (Tensor.view, Tensor.view_as) and self._habits.channels_last:
+            # The view fails on our layout, not the user's. A copy does as well, while nobody writes to either.
+            copy = (Tensor.reshape if func is Tensor.view else Tensor.reshape_as)(*args, **kwargs)
+            self._watch_writes(args[0], copy)
+            return copy
+        self._unshare(written_tensors(func, args, kwargs))
+        with unmapped():
+            return self._loop(func, args, kwargs)
+
+    def _watch_writes(self, source: Tensor, result: Tensor) -> None:
+        """In the user's layout, a write to one might or might not have reached the other."""
+        if is_mapped(source) and sum(length > 1 for length in source.shape) > 1:  # or else all layouts are alike
+            with unmapped():
+                counters = [write_counter(unwrap(tensor)) for tensor in (source, result)]
+            self._copied_views += [(counter, version(counter)) for counter in counters]
+
+    def _unshare(self, written: list[Tensor]) -> None:
+        """Start again with a copy for each example, if any of these is shared."""
+        for tensor in written:
+            if not is_mapped(tensor):
+                if (origin := self._made.get(address(tensor))) is None or origin in self._habits.scratch:
+                    raise Unmappable(_SHARED_WRITE)
+                self._habits.scratch.add(origin)
+                raise Retry
+
+    def _loop(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        """Run one operation on each example in turn, and stack the results."""
+        tensors = set(tensors_in(args, kwargs))
+        # Copies, so that an operation with a hidden side effect cannot carry one example over to the next.
+        copies = {tensor: tensor.clone() for tensor in tensors if not is_mapped(tensor)}
+        wholes = {tensor: unwrap(tensor) for tensor in tensors if is_mapped(tensor)}
+        in_place = written_tensors(func, args, kwargs)
+        if in_place and (_name(func) == "set" or kwargs.get("out") is not None):
+            raise Unmappable("it assigns to `.data` or passes `out=`")
+        rows = {
+            t: [whole[row] for row in range(len(whole))] if in_place else whole.unbind() for t, whole in wholes.items()
+        }
+
+        def on_row(row: int) -> Any:
+            own_args, own_kwargs = _swap((args, kwargs), lambda t: rows[t][row] if t in rows else copies[t])
+            return func(*own_args, **own_kwargs)
+
+        results = {row: on_row(row) for row in self._branches.rows}
+        if not all(torch.allclose(copy, tensor, 0, 0, equal_nan=True) for tensor, copy in copies.items()):
+            raise Unmappable(f"`{_name(func)}` writes values of the batch into a shared tensor")
+        if in_place:
+            return None if func is Tensor.__setitem__ else args[0]
+        chosen = results[self._branches.agree({row: _outline(result) for row, result in results.items()})]
+        if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(chosen)):
+            return chosen
+        self._habits.looped.add(_name(func))
+        followed = set(self._branches.rows)
+        idle = tree_map_only(Tensor, Tensor.detach, chosen)
+        return tree_map(self._stack, *(results[row] if row in followed else idle for row in range(self._tape.size)))
+
+    def _stack(self, *leaves: Any) -> Any:
+        return self._tape.mapped(torch.stack(leaves)) if isinstance(leaves[0], Tensor) else leaves[0]
+
+
+def tensors_in(args: tuple, kwargs: dict) -> list[Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) is PerExample:
+            raise Unmappable("it passes Python values of the batch to torch; have the dataset return tensors")
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value, {})  # type: ignore[arg-type]
+    return found
+
+
+def _swap(value: Any, swap: Any) -> Any:
+    if isinstance(value, Tensor):
+        return swap(value)
+    if isinstance(value, dict):
+        return {key: _swap(item, swap) for key, item in value.items()}
+    return type(value)(_swap(item, swap) for item in value) if type(value) in (list, tuple) else value
+
+
+def _outline(result: Any) -> Any:
+    """All that Python code can see of a result."""
+    if isinstance(result, Tensor):
+        return result.shape
+    if isinstance(result, list | tuple):
+        return tuple(map(_outline, result))
+    if isinstance(result, int | float | None):
+        return repr(result)
+    raise Unmappable(f"it turns a tensor into a `{type(result).__name__}`")
+
+
+def _name(func: Any) -> str:
+    return getattr(func, "__name__", str(func)).strip("_")
+
+
+def address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else id(tensor)
+
+
+def written_tensors(func: Any, args: tuple, kwargs: dict) -> list[Tensor]:
+    """The tensors that an operation changes, going by torch's naming conventions."""
+    name = getattr(func, "__name__", "")
+    if name.startswith("__"):
+        in_place = name in ("__set__", "__setitem__") or (
+            name[2] == "i" and name[2:-2] not in ("int", "index", "invert")
+        )
+    else:
+        in_place = name.endswith("_") or kwargs.get("inplace")
+    return tensors_in(args[:1] or tuple(kwargs.values())[:1] if in_place else (kwargs.get("out"),), {})

@@ -1,0 +1,239 @@
+"""Norms, weighted sums and per-example products of Σₜ leftₜ rightₜᵀ.
+
+`left` is [example, position, row]. `right` is read as patches of channels-last images, so a convolution's patches
+are never copied out. A linear layer is the case of 1×1 patches.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lightning_dp.engine.rounding import GramSums, Norms
+
+
+class Tiling(NamedTuple):
+    height: int
+    width: int
+    #: How many terms of the inner sum one iteration takes.
+    step: int
+    warps: int
+    stages: int
+
+    def fitted(self, rows: int, columns: int) -> "Tiling":
+        height, width = (max(16, 1 << (length - 1).bit_length()) for length in (rows, columns))
+        return self._replace(height=min(self.height, height), width=min(self.width, width))
+
+    def tiles(self, rows: int, columns: int) -> int:
+        return -(-rows // self.height) * -(-columns // self.width)
+
+    def options(self) -> dict[str, int]:
+        launch = {"num_warps": self.warps, "num_stages": self.stages}
+        return {"HEIGHT": self.height, "WIDTH": self.width, "STEP": self.step, **launch}
+
+
+# Chosen by timing on an H200. Each fits the shared memory of any GPU that is supported.
+_FOR_NORMS = Tiling(128, 128, 64, 8, 3)
+_FOR_PRODUCTS = Tiling(128, 64, 64, 4, 3)
+_FOR_SUMS = Tiling(128, 64, 32, 4, 4)
+# Enough programs to fill a large GPU several times over.
+_PROGRAMS = 1600
+# A Gram matrix is summed over this many features at a time, since its rounding error grows with that length.
+_RUN = 1024
+
+
+class Window(NamedTuple):
+    """Where a patch lies in an image. Each pair is (vertical, horizontal)."""
+
+    image: tuple[int, int]
+    channels: int
+    output_width: int
+    kernel: tuple[int, int] = (1, 1)
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int] = (0, 0)
+    dilation: tuple[int, int] = (1, 1)
+
+    @classmethod
+    def of_matrix(cls, positions: int, columns: int) -> "Window":
+        return cls((positions, 1), columns, 1)
+
+    @property
+    def columns(self) -> int:
+        return self.kernel[0] * self.kernel[1] * self.channels
+
+    def constants(self) -> tuple[int, ...]:
+        return *self.image, self.channels, self.output_width, *self.kernel, *self.stride, *self.padding, *self.dilation
+
+
+@triton.jit
+def _patches(images, example, position, column, POSITIONS: tl.constexpr, WINDOW: tl.constexpr):
+    """A [position, column] tile, with columns in the order (kernel row, kernel column, channel)."""
+    H: tl.constexpr = WINDOW[0]
+    W: tl.constexpr = WINDOW[1]
+    C: tl.constexpr = WINDOW[2]
+    KW: tl.constexpr = WINDOW[5]
+    COLUMNS: tl.constexpr = WINDOW[4] * KW * C
+    position, column = position[:, None], column[None, :]
+    inside = (position < POSITIONS) & (column < COLUMNS)
+    if WINDOW[4] * KW * WINDOW[6] * WINDOW[7] == 1 and WINDOW[8] + WINDOW[9] == 0:  # a plain matrix
+        offset = position * C + column
+    else:
+        y = position // WINDOW[3] * WINDOW[6] - WINDOW[8] + column // C // KW * WINDOW[10]
+        x = position % WINDOW[3] * WINDOW[7] - WINDOW[9] + column // C % KW * WINDOW[11]
+        inside &= (y >= 0) & (y < H) & (x >= 0) & (x < W)
+        offset = (y * W + x) * C + column % C
+    return tl.load(images + tl.cast(example, tl.int64) * (H * W * C) + offset, inside, other=0.0)
+
+
+@triton.jit
+def _gram(
+    source, example, first, second, POSITIONS: tl.constexpr, WINDOW: tl.constexpr, STEP: tl.constexpr,
+    RUN: tl.constexpr,
+):  # fmt: skip
+    COLUMNS: tl.constexpr = WINDOW[4] * WINDOW[5] * WINDOW[2]
+    gram = tl.zeros((first.shape[0], second.shape[0]), tl.float32)
+    for run in range(0, COLUMNS, RUN):
+        part = tl.zeros_like(gram)
+        for start in range(run, tl.minimum(run + RUN, COLUMNS), STEP):
+            column = start + tl.arange(0, STEP)
+            above = _patches(source, example, first, column, POSITIONS, WINDOW)
+            part = tl.dot(above, _patches(source, example, second, column, POSITIONS, WINDOW).T, part)
+        gram += part
+    return gram
+
+
+@triton.jit
+def _weighted_magnitudes(gram, of_first, of_second):
+    return tl.sum(tl.sum(tl.abs(gram) * of_second[None, :], 1) * of_first)
+
+
+@triton.jit
+def _norms(
+    left, right, sums, lengths, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr, RUN: tl.constexpr,
+    DIAGONAL: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """One tile's part of the `GramSums`. Those on the diagonal store the vectors' `lengths`, which the rest need."""
+    TILES: tl.constexpr = (POSITIONS + HEIGHT - 1) // HEIGHT
+    if DIAGONAL:
+        example, row, column = tl.program_id(0) // TILES, tl.program_id(0) % TILES, tl.program_id(0) % TILES
+    else:
+        tile = tl.program_id(0)
+        example, row, column = tile // (TILES * TILES), tile // TILES % TILES, tile % TILES
+    if (row < column) | DIAGONAL:  # tiles are square, and both Gram matrices are symmetric
+        first, second = row * HEIGHT + tl.arange(0, HEIGHT), column * WIDTH + tl.arange(0, WIDTH)
+        of_left = _gram(left, example, first, second, POSITIONS, LEFT, STEP, RUN)
+        of_right = _gram(right, example, first, second, POSITIONS, RIGHT, STEP, RUN)
+        own_sums, left_lengths = sums + example * 5, lengths + example.to(tl.int64) * (2 * TILES * HEIGHT)
+        right_lengths = left_lengths + TILES * HEIGHT
+        if DIAGONAL:
+            diagonal = first[:, None] == second[None, :]
+            left_first = tl.sqrt(tl.sum(tl.where(diagonal, of_left, 0.0), 1))
+            right_first = tl.sqrt(tl.sum(tl.where(diagonal, of_right, 0.0), 1))
+            left_second, right_second = left_first, right_first
+            tl.store(left_lengths + first, left_first)
+            tl.store(right_lengths + first, right_first)
+            tl.atomic_add(own_sums + 3, tl.sum(left_first * right_first), sem="relaxed")
+            tl.atomic_add(own_sums + 4, tl.sum(left_first * left_first + right_first * right_first), sem="relaxed")
+        else:
+            left_first, left_second = tl.load(left_lengths + first), tl.load(left_lengths + second)
+            right_first, right_second = tl.load(right_lengths + first), tl.load(right_lengths + second)
+        COPIES: tl.constexpr = 1.0 if DIAGONAL else 2.0
+        tl.atomic_add(own_sums, COPIES * tl.sum(tl.sum(of_left * of_right, 1)), sem="relaxed")
+        tl.atomic_add(own_sums + 1, COPIES * _weighted_magnitudes(of_right, left_first, left_second), sem="relaxed")
+        tl.atomic_add(own_sums + 2, COPIES * _weighted_magnitudes(of_left, right_first, right_second), sem="relaxed")
+
+
+@triton.jit
+def _product(
+    left, right, example, row, column, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr,
+    STEP: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    product = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
+    for start in range(0, POSITIONS, STEP):
+        position = start + tl.arange(0, STEP)
+        grads = _patches(left, example, position, row, POSITIONS, LEFT)
+        inputs = _patches(right, example, position, column, POSITIONS, RIGHT)
+        product = tl.dot(grads.T, inputs, product, input_precision=PRECISION)
+    return product
+
+
+@triton.jit
+def _tile(LEFT: tl.constexpr, RIGHT: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+    """This program's rows and columns of the product, and which share of the examples is its own."""
+    DOWN: tl.constexpr = (LEFT[2] + HEIGHT - 1) // HEIGHT
+    COLUMNS: tl.constexpr = RIGHT[4] * RIGHT[5] * RIGHT[2]
+    ACROSS: tl.constexpr = (COLUMNS + WIDTH - 1) // WIDTH
+    row = tl.program_id(0) // ACROSS % DOWN * HEIGHT + tl.arange(0, HEIGHT)
+    column = tl.program_id(0) % ACROSS * WIDTH + tl.arange(0, WIDTH)
+    inside = (row[:, None] < LEFT[2]) & (column[None, :] < COLUMNS)
+    return (
+        row,
+        column,
+        row[:, None].to(tl.int64) * COLUMNS + column[None, :],
+        inside,
+        tl.program_id(0) // (DOWN * ACROSS),
+    )
+
+
+@triton.jit(do_not_specialize=["examples", "shares"])
+def _add_weighted(
+    total, left, right, factors, examples, shares, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    row, column, offset, inside, share = _tile(LEFT, RIGHT, HEIGHT, WIDTH)
+    weighted = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for example in range(share, examples, shares):
+        # Scaled after the product, in float32. Scaling an operand would round it, and could raise its norm.
+        product = _product(left, right, example, row, column, POSITIONS, LEFT, RIGHT, STEP, "ieee")
+        factor = tl.load(factors + example)
+        weighted += tl.where(factor > 0, factor * product, 0.0)
+    tl.atomic_add(total + offset, weighted, inside, sem="relaxed")
+
+
+@triton.jit
+def _write_out(
+    output, left, right, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr, HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    row, column, offset, inside, example = _tile(LEFT, RIGHT, HEIGHT, WIDTH)
+    product = _product(left, right, example, row, column, POSITIONS, LEFT, RIGHT, STEP, PRECISION)
+    tl.store(output + example.to(tl.int64) * (LEFT[2] * RIGHT[4] * RIGHT[5] * RIGHT[2]) + offset, product, inside)
+
+
+def _shapes(left: Tensor, window: Window) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    return left.shape[1], Window.of_matrix(*left.shape[1:]).constants(), window.constants()
+
+
+def norms(left: Tensor, right: Tensor, window: Window | None = None) -> Norms:
+    (size, positions, rows), window = left.shape, window or Window.of_matrix(*right.shape[1:])
+    tiling = _FOR_NORMS.fitted(positions, positions)
+    tiles = triton.cdiv(positions, tiling.height)
+    sums = left.new_zeros(size, len(GramSums._fields), dtype=torch.float32)
+    lengths = sums.new_empty(size, 2, tiles * tiling.height)
+    operands = (left.contiguous(), right.contiguous(), sums, lengths, *_shapes(left, window), _RUN)
+    _norms[(size * tiles,)](*operands, DIAGONAL=True, **tiling.options())
+    if tiles > 1:
+        _norms[(size * tiles**2,)](*operands, DIAGONAL=False, **tiling.options())
+    depths = [min(width, _RUN) + width // _RUN for width in (rows, window.columns)]
+    return GramSums(*sums.unbind(1)).norms(positions, depths)
+
+
+def add_weighted(total: Tensor, factors: Tensor, left: Tensor, right: Tensor, window: Window | None = None) -> None:
+    """Onto a contiguous float32 matrix. An example whose factor is zero adds nothing, even if it is not finite."""
+    window, tiling = window or Window.of_matrix(*right.shape[1:]), _FOR_SUMS.fitted(*total.shape)
+    tiles = tiling.tiles(*total.shape)
+    shares = max(1, min(len(left), _PROGRAMS // tiles))
+    operands = (total, left.contiguous(), right.contiguous(), factors, len(left), shares)
+    _add_weighted[(tiles * shares,)](*operands, *_shapes(left, window), **tiling.options())
+
+
+def write_out(left: Tensor, right: Tensor, window: Window, tf32: bool) -> Tensor:
+    """[example, row, column]."""
+    shape = (left.shape[2], window.columns)
+    tiling = _FOR_PRODUCTS.fitted(*shape)._replace(step=_FOR_PRODUCTS.step * 2 // left.itemsize)
+    output, precision = left.new_empty(len(left), *shape), "tf32" if tf32 else "ieee"
+    operands = (output, left.contiguous(), right.contiguous(), *_shapes(left, window))
+    _write_out[(len(left) * tiling.tiles(*shape),)](*operands, PRECISION=precision, **tiling.options())
+    return output

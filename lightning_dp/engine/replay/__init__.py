@@ -1,0 +1,1 @@
+"""`compile=True`: a pass is recorded once, and then replayed without Python."""

@@ -1,0 +1,18 @@
+"""Fast rules, one module for each kind of layer. Importing a module registers its rules."""
+
+from lightning_dp.engine.rules import attention, convolution, embedding, linear, normalisation, recurrent, weightless
+from lightning_dp.engine.rules.custom import register_rule
+from lightning_dp.engine.rules.registry import DECOMPOSITIONS, RULES
+
+__all__ = [
+    "DECOMPOSITIONS",
+    "RULES",
+    "attention",
+    "convolution",
+    "embedding",
+    "linear",
+    "normalisation",
+    "recurrent",
+    "register_rule",
+    "weightless",
+]

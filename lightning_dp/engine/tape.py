@@ -1,0 +1,210 @@
+"""Records every use of a trainable parameter, and collects per-example gradients in one backward pass.
+
+A tensor is *mapped* if it differs between examples, and *shared* if it does not. Parameters, and whatever is
+computed from parameters alone, are shared. Wherever a shared tensor meets mapped ones, the operation gets a detached
+copy and its output gets a tap. The backward pass therefore computes no ordinary weight gradient.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_dp._compat.torch_internals import is_mapped, reshaped_alone, unwrap, view_base, wrap
+from lightning_dp.engine.clipping import Gradient
+from lightning_dp.engine.forms import Dense, Form, Outer, Scaled, combine
+from lightning_dp.engine.units import Pooling
+
+#: Given an output's gradient and the saved tensors, returns the gradient of one weight.
+Recipe = Callable[..., Form]
+
+_VIEWS = {f"{name}Backward0" for name in ("T", "Transpose", "Permute", "Slice", "Split", "SplitWithSizes", "Alias")}
+_COPIES = {"ToCopyBackward0", "CloneBackward0"}
+
+
+class Unmappable(BaseException):
+    """The step cannot run on many examples at once. Not an `Exception`, so that user code cannot swallow it."""
+
+
+class _Tap(torch.autograd.Function):
+    """The identity, which shows its gradient to `listener`. `anchor` makes autograd visit it."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, anchor: Tensor, listener: Callable[..., None], saved: tuple) -> Tensor:
+        ctx.listener = listener
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        return output.detach()  # not a view, so that it may be written to in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        if grad is not None:
+            ctx.listener(grad, *ctx.saved_tensors)
+        return grad, None, None, None
+
+
+class Tape:
+    def __init__(
+        self, parameters: Collection[Tensor], size: int, level: int, channels_last: bool, pooling: Pooling | None
+    ) -> None:
+        self.size = size
+        self.channels_last = channels_last
+        self._level = level
+        self._parameters = parameters
+        self.anchor = torch.empty((), requires_grad=True, device=next(iter(parameters)).device)
+        self._collector = _Collector(parameters, pooling.combine if pooling else combine)
+        self._weights = pooling.mean_weights if pooling else torch.ones_like
+
+    @property
+    def computed_weights(self) -> set[Tensor]:
+        """Parameters whose gradient had to be written out, because a layer's weight was computed from them."""
+        return self._collector.written_out
+
+    def sources(self, weight: Tensor) -> list[Tensor]:
+        """The parameters behind a shared tensor."""
+        return [leaf for leaf in _ancestry(weight)[0] if leaf in self._parameters]
+
+    def mapped(self, whole: Tensor) -> Tensor:
+        return wrap(whole, self._level)
+
+    def unfolded(self, output: Tensor) -> Tensor:
+        """The mapped form of a new tensor, whose first axis runs over the rows of each example in turn."""
+        return self.mapped(reshaped_alone(output, (self.size, len(output) // self.size, *output.shape[1:])))
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """[example, *shape]. A shared tensor is repeated, and gets a gradient of its own from each example."""
+        if is_mapped(tensor):
+            return unwrap(tensor)
+        return self.record(tensor.detach().expand(self.size, *tensor.shape), [(tensor, Dense)])
+
+    def record(self, output: Tensor, weights: Sequence[tuple[Tensor | None, Recipe]], *saved: Tensor) -> Tensor:
+        """Tap `output`, which was computed from detached `weights`. Its first axis runs over examples."""
+        if (listener := self.listener(weights)) is None:
+            return output
+        return _Tap.apply(output, self.anchor, listener, tuple(tensor.detach() for tensor in saved))
+
+    def listener(self, weights: Sequence[tuple[Tensor | None, Recipe]]) -> Callable[..., None] | None:
+        """For a layer with a backward of its own, which must take `anchor` as an input and call this once."""
+        uses = [(weight, recipe) for weight, recipe in weights if weight is not None and weight.requires_grad]
+        if not uses or not torch.is_grad_enabled():
+            return None
+        deliveries = [(self._collector.expect(weight), recipe) for weight, recipe in uses]
+
+        def listen(*tensors: Tensor) -> None:
+            for deliver, recipe in deliveries:
+                deliver(recipe(*tensors))
+
+        return listen
+
+    def backward(self, losses: Tensor) -> list[Gradient]:
+        """Each example's gradient of its own loss. Examples are independent, so one pass over their sum gives all."""
+        if losses.requires_grad:
+            inputs = [self.anchor, *self._parameters]
+            _, *missed = torch.autograd.grad(losses, inputs, self._weights(losses), allow_unused=True)
+            if any(gradient is not None for gradient in missed):
+                raise Unmappable("a parameter is used by code that hides its operations, such as TorchScript")
+        return self._collector.finish()
+
+
+class _Collector:
+    """Routes the gradients of weights to parameters, and takes each norm as soon as its last use is in."""
+
+    def __init__(self, parameters: Collection[Tensor], combine: Callable[[Sequence[Form]], Form]) -> None:
+        self._combine = combine
+        self.written_out: set[Tensor] = set()
+        self._parameters = parameters
+        self._awaited: Counter[Tensor] = Counter()
+        self._uses: dict[Tensor, list[Form]] = defaultdict(list)
+        self._computed: list[tuple[Tensor, list[Tensor], Form]] = []
+        self._finished: list[Gradient] = []
+
+    def expect(self, weight: Tensor) -> Callable[[Form], None]:
+        leaves, operations = _ancestry(weight)
+        sources = [leaf for leaf in leaves if leaf in self._parameters]
+        self._awaited.update(sources)
+
+        def deliver(form: Form) -> None:
+            if not sources:
+                return
+            placed = _on_parameter(form, weight, operations)
+            if placed is None:
+                self._computed.append((weight, sources, form))
+                return
+            (parameter,) = sources
+            self._uses[parameter].append(placed)
+            self._awaited[parameter] -= 1
+            if not self._awaited[parameter]:
+                self._close(parameter)
+
+        return deliver
+
+    def finish(self) -> list[Gradient]:
+        while self._computed:
+            weight, sources, form = self._computed.pop()
+            for parameter, pulled in zip(sources, _pull_back(weight, sources, form), strict=True):
+                self._uses[parameter].append(pulled)
+            if not isinstance(form, Dense):
+                self.written_out.update(sources)
+        with torch.no_grad():
+            for parameter in list(self._uses):
+                self._close(parameter)
+        return self._finished
+
+    def _close(self, parameter: Tensor) -> None:
+        self._finished.append(Gradient.measured(parameter, self._combine(self._uses.pop(parameter))))
+
+
+def _ancestry(weight: Tensor) -> tuple[list[Tensor], set[str]]:
+    """The leaves that a shared tensor was computed from, and the names of the operations in between."""
+    if weight.is_leaf:
+        return [weight], set()
+    leaves, operations, seen = [], set(), set()
+    nodes: list[Any] = [weight.grad_fn]
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        else:
+            operations.add(node.name())
+            nodes += [parent for parent, _ in node.next_functions]
+    return leaves, operations
+
+
+def _on_parameter(form: Form, weight: Tensor, operations: set[str]) -> Form | None:
+    """A weight's gradient as that of the parameter behind it, where that takes no arithmetic."""
+    if weight.is_complex():  # even a plain cast drops the gradient's imaginary part on the way back
+        return None
+    if operations <= _COPIES:
+        return form
+    return _place(form, weight) if operations <= _VIEWS else None
+
+
+def _place(form: Form, view: Tensor) -> Form | None:
+    """Carry the gradient of a matrix's transpose, or of a run of its rows, over to the matrix."""
+    matrix = view_base(view)
+    if not isinstance(form, Outer) or matrix is None or matrix.dim() != 2 or not matrix.is_contiguous():
+        return None
+    rows, columns = matrix.shape
+    first, skipped_columns = divmod(int(view.storage_offset() - matrix.storage_offset()), columns)
+    for outer, block in ((form, view), (Outer(form.right, form.left), view.T)):
+        if block.stride() == matrix.stride() and block.shape[1] == columns and not skipped_columns:
+            margins = (first, rows - first - len(block))
+            return Outer(F.pad(outer.left, margins), outer.right) if any(margins) else outer
+    return None
+
+
+def _pull_back(weight: Tensor, sources: list[Tensor], form: Form) -> list[Form]:
+    """The chain rule from a computed weight to the parameters behind it."""
+
+    def pull(gradient: Tensor) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(weight, sources, gradient, retain_graph=True, materialize_grads=True)
+
+    each = form.written_out().to(weight.dtype)
+    if weight.numel() == 1 and not weight.is_complex():
+        return [Scaled(each.reshape(-1), direction) for direction in pull(torch.ones_like(weight))]
+    return [Dense(gradient) for gradient in torch.vmap(pull)(each)]

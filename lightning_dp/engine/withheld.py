@@ -1,0 +1,56 @@
+"""Placeholders for values computed from training data. Code that reads them keeps running, and learns nothing."""
+
+import math
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_dp.engine.branches import PerExample
+from lightning_dp.engine.trees import map_leaves
+
+
+class Withheld(Tensor):
+    """NaN, or zero for integers. Whatever is computed from it has this type too, so that logs can leave it out."""
+
+    def item(self) -> float:
+        return math.nan
+
+    __float__ = item
+
+    def __format__(self, spec: str) -> str:
+        return format(math.nan, spec.replace("d", "f"))
+
+    def __deepcopy__(self, memo: dict) -> "Withheld":
+        return placeholder(self.shape, self.dtype, self.device)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+
+def placeholder(shape: tuple[int, ...] = (), dtype: torch.dtype = torch.float32, device: Any = None) -> Withheld:
+    fill = math.nan if dtype.is_floating_point else 0
+    return torch.full((), fill, dtype=dtype, device=device).expand(shape).as_subclass(Withheld)
+
+
+def withhold(tree: Any) -> Any:
+    """The same structure, with a placeholder for every value."""
+    return map_leaves(withhold_leaf, tree)
+
+
+def withhold_leaf(leaf: Any) -> Any:
+    if type(leaf) is PerExample or isinstance(leaf, str):
+        return ""
+    if isinstance(leaf, Tensor):
+        return placeholder(leaf.shape, leaf.dtype, leaf.device)
+    if isinstance(leaf, np.ndarray):
+        return np.full(leaf.shape, math.nan)
+    if isinstance(leaf, int):  # a float NaN could not be formatted as one
+        return placeholder()
+    return math.nan if isinstance(leaf, Number | np.generic) else None
+
+
+def is_withheld(value: Any) -> bool:
+    return isinstance(value, Withheld) or (isinstance(value, Tensor) and bool(value.isnan().all()))

@@ -1,0 +1,1 @@
+"""Keeps training data out of Lightning's logs, hooks and saved hyperparameters."""

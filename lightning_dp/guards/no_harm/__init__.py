@@ -1,0 +1,1 @@
+"""Advances the model's own state in a pass on made-up input."""

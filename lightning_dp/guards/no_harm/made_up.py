@@ -1,0 +1,202 @@
+"""A batch of one that the step accepts, and that holds nothing of any record: not a value, and not a length.
+
+Real examples lend it their types. Each axis gets the smallest size that the step accepts, so a size that stays as it
+was is one that the model fixes, such as the number of features.
+"""
+
+import enum
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from numbers import Number
+from pathlib import PurePath
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from lightning_dp.engine.trees import Structure, flatten, rebuild
+from lightning_dp.engine.withheld import Withheld
+
+_SIZES = (2, 4, 8, 16, 32, 64, 128, 256, 512)
+
+#: A leaf's position in the batch, and one of its axes.
+Axis = tuple[int, int]
+
+
+class Fill(NamedTuple):
+    """Floats run from `low` to `high`, which makes them valid as probabilities and as the corners of boxes."""
+
+    integer: int
+    low: float = 0.1
+    high: float = 0.9
+    text: str = "a"
+
+
+FILLS = (Fill(1), Fill(0), Fill(1, 1.0, 1.0), Fill(2))
+
+
+@dataclass(frozen=True)
+class MadeUp:
+    structure: Structure
+    #: For each leaf, a function from a fill and a shape to its value.
+    makers: tuple[Callable[[Fill, tuple[int, ...]], Any], ...]
+    shapes: tuple[tuple[int, ...], ...]
+    fill: Fill = FILLS[0]
+
+    @classmethod
+    def like(cls, batch: Any) -> "MadeUp":
+        leaves: list[Any] = []
+        structure = flatten(batch, leaves, is_part_of_example)
+        return cls(structure, tuple(map(_maker, leaves)), tuple(map(_shape, leaves)))
+
+    def batch(self) -> Any:
+        return rebuild(self.structure, (make(self.fill, s) for make, s in zip(self.makers, self.shapes, strict=True)))
+
+    def variants(self) -> list["MadeUp"]:
+        """The same with other values. Each changes one thing, so that few of them fail."""
+        own = self.fill
+        fills = [own._replace(integer=int(not own.integer)), own._replace(integer=2), own._replace(text="b")]
+        fills += [own._replace(low=low, high=high) for low, high in ((0.0, 0.0), (0.6, 1.0), (9.0, -11.0))]
+        return [replace(self, fill=fill) for fill in fills if fill != own]
+
+    def resized(self, sizes: dict[Axis, int]) -> "MadeUp":
+        shapes = tuple(
+            tuple(sizes.get((leaf, axis), size) for axis, size in enumerate(shape))
+            for leaf, shape in enumerate(self.shapes)
+        )
+        return replace(self, shapes=shapes)
+
+
+def is_part_of_example(value: Any) -> bool:
+    """As opposed to something that a batch only refers to."""
+    if isinstance(value, Tensor):
+        return type(value) not in (Tensor, Withheld, nn.Parameter)
+    return not isinstance(value, nn.Module | Dataset | PurePath | enum.Enum | Number | str)
+
+
+class Template:
+    """What a few real batches of one have in common."""
+
+    def __init__(self, batches: list[Any]) -> None:
+        columns: list[list[Any]] = []
+        structure = _common([_with_leaves(batch) for batch in batches], columns)
+        # The second largest: one odd record then changes nothing, and a short one hides no axis.
+        typical = [sorted(column, key=lambda leaf: math.prod(_shape(leaf)))[-2:][0] for column in columns]
+        self.made_up = MadeUp(structure, tuple(map(_maker, typical)), tuple(map(_shape, typical)))
+        alike: dict[Any, list[Axis]] = defaultdict(list)
+        for leaf, (column, shape) in enumerate(zip(columns, self.made_up.shapes, strict=True)):
+            for axis, size in enumerate(shape):
+                offsets = tuple(_shape(other)[axis] - size for other in column if len(_shape(other)) == len(shape))
+                if sum(map(bool, offsets)) > 1:
+                    alike[offsets].append((leaf, axis))
+                elif size != 1:
+                    alike[size].append((leaf, axis))
+        #: Axes that go together, as tokens and their mask do: those that differ between records, and the others.
+        self._varying = [axes for key, axes in alike.items() if isinstance(key, tuple)]
+        self._constant = [alike[size] for size in sorted((key for key in alike if isinstance(key, int)), reverse=True)]
+
+    def with_short_axes(self, size: int = _SIZES[0]) -> MadeUp:
+        """The axes that differ between records get this size, or as much more as they have in every record."""
+        sizes: dict[Any, Any] = {}
+        for axes in self._varying:
+            shortest = min(map(self._size, axes))
+            sizes |= {axis: size + self._size(axis) - shortest for axis in axes}
+        return self.made_up.resized(sizes)
+
+    def search(self, accepts: Callable[[MadeUp], bool], resizes: bool = True) -> MadeUp | None:
+        """The first made-up batch, in a fixed order, that the step `accepts`."""
+        starts = map(self.with_short_axes, _SIZES if self._varying else _SIZES[:1])
+        found = next(filter(accepts, (replace(start, fill=fill) for start in starts for fill in FILLS)), None)
+        if found is None or not resizes:
+            return found
+        for axes in self._constant:
+            # Sizes can be equal by chance, so if these do not shrink together, try them by position, and then alone.
+            by_position = [[axis for axis in axes if axis[1] == position] for position in {axis[1] for axis in axes}]
+            left = set(axes)
+            for group in dict.fromkeys(map(tuple, (axes, *by_position, *([axis] for axis in axes)))):
+                if left.issuperset(group) and (smaller := next(filter(accepts, self._ladder(found, group)), None)):
+                    found, left = smaller, left.difference(group)
+        return found
+
+    def _ladder(self, start: MadeUp, axes: tuple[Axis, ...]) -> Iterator[MadeUp]:
+        own = self._size(axes[0])
+        return (start.resized(dict.fromkeys(axes, size)) for size in _SIZES if size < max(3, 2 * own))
+
+    def _size(self, axis: Axis) -> int:
+        return self.made_up.shapes[axis[0]][axis[1]]
+
+
+class _Node(NamedTuple):
+    """A structure with its leaves in place."""
+
+    kind: type | None
+    keys: Any
+    children: Any
+
+
+def _with_leaves(batch: Any) -> _Node:
+    found: list[Any] = []
+    structure, leaves = flatten(batch, found, is_part_of_example), iter(found)
+
+    def node(part: Structure) -> _Node:
+        return _Node(None, None, next(leaves)) if part is None else _Node(*part[:2], list(map(node, part[2])))
+
+    return node(structure)
+
+
+def _common(nodes: list[_Node], columns: list[list[Any]]) -> Structure:
+    """The structure that the nodes share. Appends, for each of its leaves, the nodes' values there."""
+    kind = Counter(node.kind for node in nodes).most_common(1)[0][0]
+    nodes = [node for node in nodes if node.kind is kind]
+    if kind is None:
+        columns.append([node.children for node in nodes])
+        return None
+    (keys, length), count = Counter((node.keys, len(node.children)) for node in nodes).most_common(1)[0]
+    if count < max(2, len(nodes) - 1) <= len(nodes):  # How many there are, or under which keys, is data.
+        if kind is list or kind is tuple:
+            items = [child for node in nodes for child in node.children[:1]]
+            return kind, None, tuple(_common(items, columns) for _ in range(_SIZES[0]))
+        if kind is dict:
+            shared = tuple(key for key in keys if all(key in node.keys for node in nodes))
+            return kind, shared, tuple(_common([n.children[n.keys.index(k)] for n in nodes], columns) for k in shared)
+    nodes = [node for node in nodes if (node.keys, len(node.children)) == (keys, length)]
+    return kind, keys, tuple(_common([node.children[index] for node in nodes], columns) for index in range(length))
+
+
+def _shape(leaf: Any) -> tuple[int, ...]:
+    return tuple(leaf.shape) if isinstance(leaf, Tensor | np.ndarray) and not getattr(leaf, "is_nested", False) else ()
+
+
+def _maker(leaf: Any) -> Callable[[Fill, tuple[int, ...]], Any]:
+    """It keeps the leaf's type, and not the leaf."""
+    kind = type(leaf)
+    if isinstance(leaf, Tensor):
+        dtype, layout = leaf.dtype, leaf.layout
+        if layout is torch.strided:
+            return lambda fill, shape: _values(fill, shape, dtype.is_floating_point or dtype.is_complex).to(dtype)
+        return lambda fill, shape: _values(fill, shape, dtype.is_floating_point).to(dtype).to_sparse(layout=layout)
+    if isinstance(leaf, np.ndarray | np.generic) and (element := leaf.dtype).kind in "biufc":
+        return lambda fill, shape: _values(fill, shape, element.kind in "fc").numpy().astype(element)[()]
+    if isinstance(leaf, np.ndarray):
+        return lambda fill, shape: np.full(shape, fill.text, object)
+    if isinstance(leaf, enum.Enum):
+        members = list(type(leaf))
+        return lambda fill, _: members[fill.integer % len(members)]
+    if isinstance(leaf, bool | int | float):
+        return lambda fill, _: kind(fill.high if issubclass(kind, float) else fill.integer)
+    if isinstance(leaf, str | bytes | PurePath):
+        return lambda fill, _: fill.text.encode() if issubclass(kind, bytes) else kind(fill.text)
+    is_code = isinstance(leaf, type | FunctionType | ModuleType | nn.Module | torch.dtype | torch.device)
+    constant = leaf if is_code else None
+    return lambda *_: constant
+
+
+def _values(fill: Fill, shape: tuple[int, ...], is_real: bool) -> Tensor:
+    if not is_real:
+        return torch.full(shape, fill.integer)
+    return torch.linspace(fill.low, fill.high, math.prod(shape), dtype=torch.float32).view(shape)

@@ -1,0 +1,100 @@
+"""Finds a fit's made-up input, and decides at which steps the pass on it is made.
+
+No record may decide that, or the state would show whether it was there. So the pass is made whenever a record could:
+once the step has been seen to write, and in every step that reads values of the batch into Python.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Set
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import LightningModule
+
+from lightning_dp.data.population import Population
+from lightning_dp.guards.no_harm.made_up import MadeUp, Template
+from lightning_dp.guards.no_harm.made_up_step import Failed, MadeUpStep
+from lightning_dp.guards.no_harm.public_state import PublicState
+from lightning_dp.guards.no_trace.guard import StateGuard
+from lightning_dp.strategy.user_step import UserStep
+
+_ROWS = 12
+
+
+class PublicPass:
+    def __init__(self, module: LightningModule, guard: StateGuard, step: UserStep) -> None:
+        self._module, self._guard = module, guard
+        self._step = MadeUpStep(step.on_plain_batch, guard, module.device)
+        self._state: PublicState | None = None
+        self._batch: Callable[[], Any] = lambda: None
+        self._has_given_up = False
+
+    @property
+    def has_input(self) -> bool:
+        return self._state is not None
+
+    @property
+    def withheld_names(self) -> Set[str]:
+        return self._state.withheld_names if self._state else frozenset()
+
+    @property
+    def fetches_with_user_code(self) -> bool:
+        return not self._population.rows.is_in_tensors
+
+    def without_placeholders(self) -> contextlib.AbstractContextManager[None]:
+        return self._state.without_placeholders() if self._state else contextlib.nullcontext()
+
+    def batch_to_show(self, population: Population) -> Any:
+        """A batch of one with no record's shapes. All rows of a tensor have the same, so there they are public."""
+        self._population = population
+        with self._guard.step():
+            if self.fetches_with_user_code and self._find():
+                return self._batch()
+            return self._template().with_short_axes().batch()
+
+    def prepare(self, population: Population, is_needed: bool, progress: Callable[[], None]) -> None:
+        """Before step 1. Where records can differ in shape, whether the step writes could depend on one of them."""
+        self._population, self._step.progress = population, progress
+        if is_needed or self.fetches_with_user_code:
+            with self._guard.step(), contextlib.suppress(Failed):
+                self._guard.snapshot.tensors.copy_all_but_weights()
+                if state := self._find():
+                    state.settle(is_thorough=is_needed)
+                self._has_given_up = state is None
+        self._step.progress = lambda: None
+
+    def extra_outputs(self) -> dict[str, Any]:
+        """What the step returns beside its loss."""
+        with self._guard.step(), contextlib.suppress(Failed), self._step.undone():
+            output = self._step.run(self._batch()) if self._find() else None
+            if hasattr(output, "keys"):
+                return {key: value for key, value in output.items() if key != "loss"}  # type: ignore[union-attr]
+        return {}
+
+    def advance(self, seed: int, only_registered: bool) -> None:
+        """After a step's private passes."""
+        is_active = self._state is not None and self._state.is_active
+        if is_active or self._guard.has_read or self._guard.has_written:
+            if state := self._find():
+                state.advance(seed, only_registered)
+            self._has_given_up = state is None
+
+    def _find(self) -> PublicState | None:
+        if self._state is not None or self._has_given_up:
+            return self._state
+        if (given := getattr(self._module, "example_batch", None)) is not None:
+            self._batch, others = lambda: copy.deepcopy(given), [MadeUp.like(given), *MadeUp.like(given).variants()]
+        elif found := self._step.find(self._template(), lambda: self._real(0), resizes=self.fetches_with_user_code):
+            self._batch, others = found.batch, found.variants()
+        else:
+            return None
+        self._state = PublicState(self._guard, self._step, self._batch, others)
+        return self._state
+
+    def _template(self) -> Template:
+        rows = self._population.spread_rows(_ROWS if self.fetches_with_user_code else 1)
+        return Template(self._guard.fetch(lambda: list(map(self._real, rows))))
+
+    def _real(self, row: int) -> Any:
+        return self._population.rows.batch(np.array([row]))

@@ -1,0 +1,1 @@
+"""Undoes whatever a pass on training data writes."""

@@ -1,0 +1,1 @@
+"""The checks of a step before anything is charged."""

@@ -1,0 +1,203 @@
+"""The checks before anything is charged: they choose the step's route, or refuse it. Nothing is kept or quoted."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor
+
+from lightning_dp.data.population import Population
+from lightning_dp.engine import Engine, Examples
+from lightning_dp.engine.arithmetic import ieee_float32
+from lightning_dp.engine.seeding import python_random_state, seeded
+from lightning_dp.engine.trees import leaves_of
+from lightning_dp.errors import PrivacyError
+from lightning_dp.guards.logs.withholding import Withholding
+from lightning_dp.guards.no_trace.guard import StateGuard
+from lightning_dp.guards.startup.carried_state import (
+    refuse_carried_state,
+    refuse_data_in_the_model,
+    refuse_stalled_state,
+)
+from lightning_dp.guards.startup.loss import refuse_loss_that_needs_its_batch
+from lightning_dp.guards.startup.routes import FastResult, Unclipped, routes_agree, without_chance
+from lightning_dp.guards.startup.single_passes import SinglePasses
+from lightning_dp.strategy.user_step import UserStep
+
+_ROWS = 8
+_QUIET_SECONDS = 5
+
+
+class Progress:
+    """Counts passes, and says every few seconds that the checks are still going."""
+
+    def __init__(self) -> None:
+        self._passes, self._started = 0, time.monotonic()
+        self._shown = self._started
+
+    def __call__(self) -> None:
+        self._passes += 1
+        if (now := time.monotonic()) - self._shown > _QUIET_SECONDS:
+            self._shown = now
+            rank_zero_info(
+                f"Checking `training_step` before any privacy is spent: {self._passes} passes in "
+                f"{now - self._started:.0f} s."
+            )
+
+
+class StartupChecks:
+    """Each method takes the guard's snapshot itself."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        engine: Engine,
+        guard: StateGuard,
+        step: UserStep,
+        population: Population,
+        parameters: list[Tensor],
+        physical_size: int,
+    ) -> None:
+        self._trainer, self._engine, self._guard, self._step = trainer, engine, guard, step
+        self._population, self._parameters, self._physical_size = population, parameters, physical_size
+        self._rows = population.spread_rows(_ROWS)
+        self._passes = SinglePasses(self._on_rows, guard, parameters)
+        self.progress = Progress()
+        #: Whether the step was seen to write anything, and to read values of the batch into Python.
+        self.writes = self.reads = False
+
+    def choose_route(self) -> None:
+        fast = self._first_pass()
+        if self._engine.is_mapping and not self._fast_route_is_exact(fast):
+            self._engine.give_up_mapping("the fast path does not give the gradients that plain autograd does")
+
+    def check_state(self, has_made_up_input: bool, raw_metrics: bool) -> None:
+        rows = self._rows
+        with _unless_plain_autograd_fails(), self._snapshot():
+            if raw_metrics:  # Code may record on real batches what it skips on a batch of one.
+                refuse_data_in_the_model(self._passes, self._guard, self._alike([rows[:2], rows[-2:]]))
+            if self.writes:
+                refuse_data_in_the_model(self._passes, self._guard, self._alike([[row] for row in rows]))
+                refuse_carried_state(self._passes, rows[0], rows[-1])
+            if self.writes and not has_made_up_input:
+                refuse_stalled_state(self._passes, rows[0])
+
+    def check_metrics(self, withholding: Withholding) -> None:
+        def gradient_with(metric_value: float) -> Any:
+            with withholding.metrics_giving(metric_value):
+                return self._passes.gradient(self._rows[0])[0]
+
+        with _unless_plain_autograd_fails(), self._snapshot():
+            first, again, other = map(gradient_with, (0.25, 0.25, 0.5))
+            if first.distances(other).norm() > 1e-4 * first.norms().norm() + 10 * first.distances(again).norm():
+                raise PrivacyError(
+                    "The loss uses the value of a torchmetrics object, whose state would record private data. "
+                    "Compute that term with `torchmetrics.functional`."
+                )
+
+    def check_loss(self) -> None:
+        population = self._population
+        rows = population.size if population.starts is None else int(population.starts[-1])
+        batch_rows = math.ceil(population.batch_size * rows / population.size)
+        names: dict[Tensor, str] = {value: name for name, value in self._trainer.lightning_module.named_parameters()}
+        named = {names.get(value, f"parameter {index}"): value for index, value in enumerate(self._parameters)}
+
+        def step(positions: Sequence[int]) -> Any:  # The check chooses the seed of each pass.
+            return self._step.on_plain_batch(population.rows.batch(np.array(positions)))
+
+        with self._snapshot(), ieee_float32():
+            terms = (named, rows, batch_rows, self._physical_size, self.progress)
+            refuse_loss_that_needs_its_batch(step, self._guard.trial, *terms)
+
+    def warn_of_equal_views(self) -> None:
+        with self._snapshot(), self._guard.trial():
+            batch, before = self._population.rows.batch(np.array(self._rows[:1])), python_random_state()
+            self._step.on_plain_batch(batch)
+            if python_random_state() != before:
+                rank_zero_warn(
+                    "The step draws Python or NumPy random numbers, which all views of an example share. If that is "
+                    "your augmentation, `AugmentationMultiplicity` gains nothing: move it into the dataset, or draw "
+                    "from torch."
+                )
+
+    @contextlib.contextmanager
+    def _snapshot(self) -> Iterator[None]:
+        with self._guard.step():
+            # Some kernels write to their arguments unannounced, as quantisation's observers do.
+            self._guard.snapshot.tensors.copy_all_but_weights()
+            yield
+
+    def _batch(self, rows: Sequence[int]) -> Any:
+        """The same every time, whatever the dataset draws."""
+        with seeded(rows[0], self._passes.device):
+            return self._population.rows.batch(np.array(rows))
+
+    def _on_rows(self, rows: Sequence[int]) -> Any:
+        self.progress()
+        return self._step.on_plain_batch(self._batch(rows))
+
+    def _alike(self, batches: list[list[int]]) -> list[list[int]]:
+        """Those with the first one's shapes. A buffer may grow with the length of a record, if it is only a cache."""
+        with self._guard.trial():
+            shapes = [[getattr(leaf, "shape", None) for leaf in leaves_of(self._batch(rows))] for rows in batches]
+        return [rows for rows, own in zip(batches, shapes, strict=True) if own == shapes[0]]
+
+    def _fast_pass(self, engine: Engine) -> FastResult:
+        total = Unclipped(self._parameters)
+        # A Poisson sample can hold two examples even where the loader's batches hold one.
+        size = 2 if self._population.batch_size == self._physical_size == 1 else self._physical_size
+        with self._snapshot():
+            for part in np.array_split(self._rows, -(-len(self._rows) // size)):
+                batches = self._guard.fetch(lambda part=part: [self._batch([row]) for row in part.tolist()])  # type: ignore[misc]
+                with seeded(0, self._passes.device):
+                    engine.accumulate(map(self._step.ready, Examples.group(batches)), total, self._guard, seed=0)
+                self.progress()
+            self.writes, self.reads = self.writes or self._guard.has_written, self.reads or self._guard.has_read
+        return FastResult(total)
+
+    def _first_pass(self) -> FastResult:
+        """Code written for real batches often fails on a batch of one only because of a bare `squeeze()`."""
+        try:
+            return self._fast_pass(self._engine)
+        except (PrivacyError, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
+            self._step.keeps_first_axis = True
+            self._engine.map_again()
+        try:
+            return self._fast_pass(self._engine)
+        except PrivacyError:
+            raise
+        except Exception:
+            self._step.keeps_first_axis = False
+        return self._fast_pass(self._engine)  # That was not the cause, so show the step's own error.
+
+    def _fast_route_is_exact(self, fast: FastResult) -> bool:
+        precision = torch.bfloat16 if "16" in self._trainer.precision else self._parameters[0].dtype
+        with _unless_plain_autograd_fails():
+            with self._snapshot():
+                self._passes.gradient(self._rows[0])
+                if not self._passes.has_drawn:
+                    return routes_agree(fast, self._passes, self._rows, precision)
+            with without_chance(self._trainer.lightning_module) as has_worked:
+                fast = self._fast_pass(self._engine.twin())
+                with self._snapshot():
+                    return routes_agree(fast, self._passes, self._rows, precision) or not has_worked()
+        return True
+
+
+@contextlib.contextmanager
+def _unless_plain_autograd_fails() -> Iterator[None]:
+    """Some steps run on the fast route only, such as an operation that has a rule and no `backward`."""
+    try:
+        yield
+    except PrivacyError:
+        raise
+    except Exception:
+        return

@@ -1,0 +1,121 @@
+"""What a planned run will spend, beside what looser ways of counting would say."""
+
+import itertools
+import math
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+from lightning_dp.accounting import Budget, Ledger
+from lightning_dp.errors import PrivacyError, require_integer
+from lightning_dp.planner.comparisons import RuleOfThumb, plain_sum, rule_of_thumb
+from lightning_dp.planner.forecast_text import describe
+from lightning_dp.planner.membership import MembershipBound
+
+#: Each row is a composition of its own, so a run of more epochs than this is listed at round intervals.
+EVERY_EPOCH_UP_TO = 40
+SPACED_ROWS = 20
+MOST_ROWS = 10_000
+
+
+class Row(NamedTuple):
+    """The ε after an epoch, three ways, and the σ of its last step."""
+
+    epoch: float
+    steps: int
+    noise_multiplier: float
+    pld: float
+    rdp: float
+    summed: float
+
+
+class Forecast:
+    """What `plan` returns. Print it for a summary, or take `to_dict()`.
+
+    `epsilon` is what the run will log at its last step, and `noise_multiplier` is its first σ.
+    """
+
+    def __init__(self, ledger: Ledger, budget: Budget | None, solved_for: str | None) -> None:
+        assert ledger.plan is not None
+        assert ledger.plan.last_step is not None
+        self._ledger, self._plan = ledger, ledger.plan
+        self.budget, self.solved_for = budget, solved_for
+        self.steps, self.steps_per_epoch = ledger.plan.last_step, ledger.plan.schedule.steps_per_epoch
+        self.dataset_size, self.batch_size = self._plan.units, self._plan.batch_size
+        self.sample_rate, self.delta, self.bands = self._plan.sample_rate, self._plan.delta, self._plan.bands
+        self.epochs = self._epochs_in(self.steps)
+        self.noise_multiplier, self.final_noise_multiplier = map(self._plan.schedule.sigma, (0, self.steps - 1))
+        self.epsilon = self._epsilon(self.steps, self._plan.accountant)
+        self.answered_by = self._plan.run.spent(self.steps).accountant
+        self.halts_early = self._plan.halts_early and solved_for != "epochs"
+        self.membership = MembershipBound(self.epsilon, self.delta)
+
+    def by_epoch(self, every: int | None = None) -> list[Row]:
+        """A row for `every` so many epochs, and for the end of each phase and of the run."""
+        if every is None:
+            intervals = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+            rows = EVERY_EPOCH_UP_TO if self.epochs <= EVERY_EPOCH_UP_TO else SPACED_ROWS
+            every = next(interval for interval in intervals if self.epochs <= interval * rows)
+        if self.epochs / require_integer("every", every, at_least=1) > MOST_ROWS:
+            raise PrivacyError(f"That table would have over {MOST_ROWS:,} rows. Raise `every`.")
+        stride = every * self.steps_per_epoch
+        ends = {*range(stride, self.steps, stride), *(end for _, end in self._phase_spans()), self.steps}
+        return [self._row(steps) for steps in sorted(ends)]
+
+    def phases(self) -> list[dict[str, float]]:
+        """Each phase's first σ, and the ε of the run so far at its end."""
+        return [
+            {
+                "epochs": self._epochs_in(end - start),
+                "noise_multiplier": self._plan.schedule.sigma(start),
+                "epsilon": self._epsilon(end, self._plan.accountant),
+            }
+            for start, end in self._phase_spans()
+        ]
+
+    def rule_of_thumb(self) -> RuleOfThumb | None:
+        """None where there is no noise, or no cost, to compare with."""
+        if not 0 < self.epsilon < math.inf:
+            return None
+        return rule_of_thumb(self.sample_rate, self.steps, self.epsilon, self.delta, self.noise_multiplier)
+
+    def to_dict(self, every: int | None = None) -> dict[str, Any]:
+        names = ("solved_for", "noise_multiplier", "epsilon", "delta", "steps", "epochs", "batch_size", "dataset_size")
+        more = ("sample_rate", "steps_per_epoch", "final_noise_multiplier", "bands", "halts_early", "answered_by")
+        rule, decay = self.rule_of_thumb(), self._plan.schedule.decay
+        return {name: getattr(self, name) for name in (*names, *more)} | {
+            "accountant": self._plan.accountant,
+            "budget": self.budget and {"epsilon": self.budget.epsilon, "reserve": self.budget.reserve},
+            "decay": decay and asdict(decay),
+            "phases": self.phases(),
+            "by_epoch": [row._asdict() for row in self.by_epoch(every)],
+            "rule_of_thumb": rule and rule._asdict(),
+            "membership_inference": self.membership.to_dict(),
+        }
+
+    def describe(self, every: int | None = None) -> str:
+        return describe(self, self._plan, every)
+
+    def __str__(self) -> str:
+        return self.describe()
+
+    def __repr__(self) -> str:
+        names = ("epsilon", "delta", "noise_multiplier", "epochs", "batch_size", "steps")
+        return f"Forecast({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
+    def _phase_spans(self) -> list[tuple[int, int]]:
+        ends = [end for end in self._plan.schedule.boundaries if end < self.steps]
+        return list(itertools.pairwise([0, *ends, self.steps])) if self.budget and self.budget.phases else []
+
+    def _row(self, steps: int) -> Row:
+        sigma = self._plan.schedule.sigma(steps - 1)
+        summed = plain_sum(replace(self._plan, accountant="rdp").run.releases(steps), self.delta)
+        return Row(
+            self._epochs_in(steps), steps, sigma, self._epsilon(steps, "pld"), self._epsilon(steps, "rdp"), summed
+        )
+
+    def _epsilon(self, steps: int, accountant: str) -> float:
+        return replace(self._ledger, steps=steps, plan=replace(self._plan, accountant=accountant)).epsilon()
+
+    def _epochs_in(self, steps: int) -> float:
+        whole, rest = divmod(steps, self.steps_per_epoch)
+        return steps / self.steps_per_epoch if rest else whole

@@ -1,0 +1,1 @@
+"""Statistics for preparing the data, charged to the same ε as training."""
