@@ -121,4 +121,4 @@ def __dir__() -> list[str]:
 
 
 # A model may be loaded or trained before any name above is used, and its ledger must not be lost.
-import_after("lightning", f"{__name__}.provenance")
+import_after("lightning", f"{__name__}._compat.lightning_patches")

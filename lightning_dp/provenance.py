@@ -3,19 +3,17 @@
 There are two trails. A trained module is marked with its ledger as JSON, which copies and pickles keep, and which needs
 no lightning_dp to load. This process also remembers trained values, which finds them again after `load_state_dict`.
 
-Importing this file makes Lightning mark the modules that it loads, and torch tell of optimizers outside a private fit.
+Importing this file makes torch tell of optimizers outside a private fit. `_compat.lightning_patches` tells of the
+modules that Lightning loads.
 """
 
-import functools
 import json
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from lightning.pytorch.core import saving
-from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -140,7 +138,7 @@ def _before_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             _before_plain_training.setdefault(parameter, digest)
 
 
-def _mark_loaded(model: Any, checkpoint: Mapping[str, Any]) -> None:
+def mark_loaded(model: Any, checkpoint: Mapping[str, Any]) -> None:
     """The ledger is not parsed here: a damaged one must not stop a model that only predicts."""
     if not isinstance(model, nn.Module):
         return
@@ -153,35 +151,4 @@ def _mark_loaded(model: Any, checkpoint: Mapping[str, Any]) -> None:
     _mark(model, loaded, text)
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, wrapped)
-
-
-def _load_new_model(load: Callable[..., Any], kind: type, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
-    model = load(kind, checkpoint, *args, **kwargs)
-    _mark_loaded(model, checkpoint)
-    return model
-
-
-def _load_into_model(load: Callable[..., Any], strategy: Strategy, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
-    note_plain_training()  # or the loaded values would pass for an optimizer's work
-    load(strategy, checkpoint, *args, **kwargs)
-    _mark_loaded(strategy.lightning_module, checkpoint)
-
-
-def _tear_down(teardown: Callable[..., Any], strategy: Strategy) -> None:
-    note_plain_training()  # while the model is certain to exist
-    teardown(strategy)
-
-
-# `load_from_checkpoint` involves no Trainer, so there is no hook that a strategy or a callback could use.
-_wrap(saving, "_load_state", _load_new_model)
-_wrap(Strategy, "load_model_state_dict", _load_into_model)
-_wrap(Strategy, "teardown", _tear_down)
 register_optimizer_step_pre_hook(_before_optimizer_step)
