@@ -1,12 +1,100 @@
-"""Stored files: written whole or not at all, and marked with the version of their format."""
+"""Stored files: written whole or not at all, marked with the version of their format, and refused if damaged."""
 
 import contextlib
 import errno
+import json
 import os
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
+
+from lightning_dp.errors import PrivacyError, require_integer
+
+T = TypeVar("T")
+Fields = dict[str, Any]
+
+#: No record of ours comes near this size, and a larger file could exhaust the memory.
+MOST_BYTES = 256 * 2**20
+_RESTORE = "Restore the file as it was written."
+
+
+class UnreadableError(PrivacyError):
+    """A stored record is damaged, or was written by a newer release."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of stored record: a JSON file, or a dict inside a checkpoint."""
+
+    #: The version that this release writes. It reads every version from 1 to this one.
+    version: int
+    #: What the user should know and do if a record is damaged.
+    remedy: str = _RESTORE
+    #: `migrations[n]` turns version n into version n + 1. A version with no entry needs no change.
+    migrations: Mapping[int, Callable[[Fields], Fields]] = field(default_factory=dict)
+
+    def stamp(self, fields: Fields) -> Fields:
+        return {"version": self.version, **fields}
+
+    def load(self, stored: Any, build: Callable[[Fields], T], name: object) -> T:
+        """Bring `stored` up to the current version, and give it to `build`. `name` begins the message of a refusal."""
+        with refusing_damage(name, self.remedy):
+            version = require_integer("version", stored["version"], at_least=1)
+            if version > self.version:
+                raise UnreadableError(
+                    f"{name} has format {version}, which is newer than this lightning-dp reads (up to {self.version}). "
+                    "Upgrade lightning-dp."
+                )
+            for older in range(version, self.version):
+                if older in self.migrations:
+                    stored = self.migrations[older](stored)
+            return build(stored)
+
+    def read(self, path: Path, build: Callable[[Fields], T]) -> T:
+        return self.load(read_json(path, self.remedy), build, path)
+
+
+@contextlib.contextmanager
+def refusing_damage(name: object, remedy: str = _RESTORE, also: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Turn the errors that malformed content causes into one refusal, with the cause and the remedy."""
+    try:
+        yield
+    except UnreadableError:
+        raise
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError, *also) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise UnreadableError(f"{name} is damaged ({cause}). {remedy}") from error
+
+
+def read_bytes(path: Path) -> bytes:
+    if path.stat().st_size > MOST_BYTES:
+        raise UnreadableError(f"{path} is over {MOST_BYTES >> 20} MiB, the most that is read. Check the path.")
+    return path.read_bytes()
+
+
+def read_json(path: Path, remedy: str = _RESTORE) -> Fields:
+    with refusing_damage(path, remedy):
+        fields = json.loads(read_bytes(path))
+        if not isinstance(fields, dict):
+            raise TypeError("it is not a JSON object")
+        return fields
+
+
+def json_text(content: Any, indent: int | None = 2) -> str:
+    """Strict JSON, which has no infinity or NaN. They are written as null."""
+    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=indent) + "\n"
+
+
+def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
+    write_text(path, json_text(content, indent))
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace")
 
 
 @contextlib.contextmanager

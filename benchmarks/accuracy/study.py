@@ -10,8 +10,8 @@ from typing import Any
 
 from benchmarks.accuracy.runs import Cell
 from benchmarks.accuracy.tasks import Task
-from lightning_dp.accounting.journal import replacing
 from lightning_dp.cli.catalogue import find_recipe
+from lightning_dp.files import replacing
 
 VERSION = 1
 EPSILONS = (0.5, 1.5, 3.0, 8.0)

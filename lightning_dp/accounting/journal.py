@@ -33,7 +33,7 @@ Stage = Literal["fresh", "saved", "ended"]
 _SYNC_SECONDS = 1.0
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     ledger: Ledger
     stage: str
     values: dict[str, list[float]]
@@ -156,7 +156,7 @@ def idle_journals(folder: Path) -> list[Path]:
     return [path for path in sorted(folder.glob("privacy-*.journal")) if not locks.is_claimed(path)]
 
 
-def read_journal(path: Path) -> Entry:
+def read_journal(path: Path) -> JournalEntry:
     header, _, body = path.read_bytes().partition(b"\n")
     fields = re.fullmatch(rb"((\d+) ([a-z]+)(?: (\d+) ([0-9a-f]+))?) (\w+)", header)
     if fields is None or fields[6] != _checksum(fields[1], body):
@@ -167,7 +167,7 @@ def read_journal(path: Path) -> Entry:
     _, steps, stage, limit, boot, _ = fields.groups()
     is_exact = limit is None or int(boot, 16) == _boot()
     state = json.loads(body) | {"steps": int(steps if is_exact else limit)}
-    return Entry(Ledger.from_dict(state), stage.decode(), state.get("values", {}))
+    return JournalEntry(Ledger.from_dict(state), stage.decode(), state.get("values", {}))
 
 
 def _checksum(fields: bytes, body: bytes) -> bytes:

@@ -18,7 +18,7 @@ class CanaryRow(NamedTuple):
     is_included: Tensor
 
 
-class Perch(nn.Module):
+class CanaryLayer(nn.Module):
     """Two weights for each canary. Even ones use that of a linear layer, and odd ones that of an embedding.
 
     The weight that a canary does not use gets only noise, which tells the attacker how much there is.
@@ -46,12 +46,12 @@ class Perch(nn.Module):
         return both
 
 
-class Perches(nn.ModuleList):
+class CanaryLayers(nn.ModuleList):
     """Every canary spreads over several layers, so that clipping each layer by itself would show."""
 
     def forward(self, row: CanaryRow) -> Tensor:
         numbers, is_included = (values.to(next(self.parameters()).device) for values in row)
-        return LENGTH * (sum(perch(numbers) for perch in self) * is_included).sum()
+        return LENGTH * (sum(layer(numbers) for layer in self) * is_included).sum()
 
     def take_gradients(self) -> Tensor:
-        return torch.stack([perch.take_gradients() for perch in self if isinstance(perch, Perch)])
+        return torch.stack([layer.take_gradients() for layer in self if isinstance(layer, CanaryLayer)])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lightning_dp._compat import lightning_internals
-from lightning_dp.auditing.canaries import CanaryRow, Perches
+from lightning_dp.auditing.canaries import CanaryLayers, CanaryRow
 from lightning_dp.callbacks import PerSampleGradients
 from lightning_dp.data.loader import PhysicalBatch, PoissonLoader
 from lightning_dp.data.population import Population
@@ -81,10 +81,10 @@ class _CanaryLoader(PoissonLoader):
 
 
 class _SharedClipNorms(ClipNorms):
-    """Deals the perches out to the model's groups of parameters, whose clip norms and shares stay as they were."""
+    """Assigns the canary layers to the model's groups of parameters, whose clip norms and shares stay as they were."""
 
-    def __init__(self, trainer: Trainer, max_grad_norm: float, record: Record, perches: Perches) -> None:
-        self._places = {parameter: place for place, perch in enumerate(perches) for parameter in perch.parameters()}
+    def __init__(self, trainer: Trainer, max_grad_norm: float, record: Record, layers: CanaryLayers) -> None:
+        self._places = {parameter: place for place, layer in enumerate(layers) for parameter in layer.parameters()}
         super().__init__(trainer, max_grad_norm, record)
 
     def _sizes(self, parameters: list[Tensor]) -> tuple[Counter[str], list[str]]:
@@ -104,7 +104,7 @@ class Planting(PrivateStrategy):
     included: np.ndarray
     #: The least number of units to add, canaries and blanks together.
     room: int
-    perches: Perches
+    layers: CanaryLayers
 
     def process_dataloader(self, dataloader: object) -> object:
         if not lightning_internals.is_processing_train_loader():
@@ -116,25 +116,25 @@ class Planting(PrivateStrategy):
     def on_train_start(self) -> None:
         super().on_train_start()
         assert self._fit is not None
-        self._fit.clip_norms = _SharedClipNorms(self._trainer, self.settings.max_grad_norm, self.record, self.perches)
+        self._fit.clip_norms = _SharedClipNorms(self._trainer, self.settings.max_grad_norm, self.record, self.layers)
 
-    def perch_shares(self) -> np.ndarray:
+    def layer_shares(self) -> np.ndarray:
         """Each one's part of its group's share of the release. The user's settings decide it, and no data."""
         assert self._fit is not None
         shares = self._fit.clip_norms.shares.cpu().numpy()
-        groups = np.arange(len(self.perches)) % len(shares)
+        groups = np.arange(len(self.layers)) % len(shares)
         return shares[groups] / np.bincount(groups)[groups]
 
 
 class CanaryGradients(PerSampleGradients):
     """The user's engine, whose step also knows a canary's loss."""
 
-    def __init__(self, own: PerSampleGradients, perches: Perches) -> None:
+    def __init__(self, own: PerSampleGradients, layers: CanaryLayers) -> None:
         super().__init__(own.mode)
-        self._own, self._perches = own, perches
+        self._own, self._layers = own, layers
 
     def engine(self, model: nn.Module, step: Step) -> Engine:
         def either_step(batch: Any, is_mapped: bool) -> Any:
-            return self._perches(batch) if type(batch) is CanaryRow else step(batch, is_mapped)
+            return self._layers(batch) if type(batch) is CanaryRow else step(batch, is_mapped)
 
         return self._own.engine(model, either_step)

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning_dp.auditing import trial
 from lightning_dp.auditing.attack import Attack
 from lightning_dp.auditing.bounds import CONFIDENCE, Guesses, assumption_free_lower_bound, lower_bound
-from lightning_dp.auditing.canaries import Perch, Perches
+from lightning_dp.auditing.canaries import CanaryLayer, CanaryLayers
 from lightning_dp.auditing.planting import CanaryGradients, Planting
 from lightning_dp.auditing.result import AuditResult
 from lightning_dp.callbacks import AdaptiveClipping, InitialClipNorm, LayerNoise, PerSampleGradients
@@ -19,7 +19,7 @@ from lightning_dp.errors import PrivacyError, require_integer
 from lightning_dp.strategy.parameter_groups import REST, group_names
 
 _CANARY_RANGE = (100, 100_000)
-_LEAST_PERCHES = 4
+_LEAST_LAYERS = 4
 _MOST_UNITS_PER_CANARY = 50
 
 
@@ -50,7 +50,7 @@ def audit(
     model, callbacks = trial.copies(trainer, model)
     game = _Game(strategy, canaries)
     engine = next((c for c in callbacks if isinstance(c, PerSampleGradients)), PerSampleGradients())
-    callbacks = [game, CanaryGradients(engine, game.perches), *(c for c in callbacks if c is not engine)]
+    callbacks = [game, CanaryGradients(engine, game.layers), *(c for c in callbacks if c is not engine)]
     with tempfile.TemporaryDirectory() as folder:
         trial.trainer_like(trainer, strategy, callbacks, folder).fit(model, train_dataloaders, datamodule=datamodule)
     return game.result()
@@ -68,7 +68,7 @@ class _Game(Callback):
 
     def __init__(self, strategy: Planting, canaries: int) -> None:
         self._strategy, self._canaries = strategy, canaries
-        self.perches = strategy.perches = Perches()
+        self.layers = strategy.layers = CanaryLayers()
         self._attack: Attack | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -80,23 +80,23 @@ class _Game(Callback):
         """The optimizer is made by now, so it never moves the canaries' weights."""
         names = group_names(trainer, layers.groups) if (layers := LayerNoise.of(trainer)) else {}
         groups = {names.get(parameter, REST) for parameter in pl_module.parameters()}
-        self.perches.extend(Perch(self._canaries) for _ in range(max(_LEAST_PERCHES, len(groups))))
+        self.layers.extend(CanaryLayer(self._canaries) for _ in range(max(_LEAST_LAYERS, len(groups))))
         is_double = any(parameter.dtype is torch.float64 for parameter in pl_module.parameters())
-        self.perches.to(pl_module.device, torch.float64 if is_double else torch.float32)
-        pl_module.add_module("audit_canaries", self.perches)
+        self.layers.to(pl_module.device, torch.float64 if is_double else torch.float32)
+        pl_module.add_module("audit_canaries", self.layers)
         schedulers = trainer.lr_scheduler_configs
         schedulers[:] = [config for config in schedulers if not config.reduce_on_plateau]  # nothing is validated
 
     def on_train_batch_start(self, *_: Any) -> None:
-        self.perches.requires_grad_()  # in case the model has frozen all but its own head
+        self.layers.requires_grad_()  # in case the model has frozen all but its own head
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if next(self.perches.parameters()).grad is None:  # gradients are still being accumulated
+        if next(self.layers.parameters()).grad is None:  # gradients are still being accumulated
             return
         plan = self._strategy.record.ledger.plan
         assert plan is not None
         self._attack = self._attack or Attack(plan, self._canaries)
-        self._attack.observe(self.perches.take_gradients().numpy(), self._strategy.perch_shares())
+        self._attack.observe(self.layers.take_gradients().numpy(), self._strategy.layer_shares())
 
     def result(self) -> AuditResult:
         if self._attack is None:

@@ -72,7 +72,7 @@ def _run_audit(config: Path, args: argparse.Namespace) -> "tuple[AuditResult, di
 
 
 def _save(text: str, out: Path) -> None:
-    from lightning_dp.accounting.journal import replacing
+    from lightning_dp.files import replacing
     from lightning_dp.tuning.report import write_report
     from lightning_dp.tuning.report.sources import read_folder
 

@@ -23,7 +23,7 @@ from lightning_dp.engine.seeding import seeded
 from lightning_dp.errors import PrivacyError, require_choice, suggests_arguments
 from lightning_dp.metrics.evaluation import evaluate
 from lightning_dp.metrics.formulas import Estimate, formulas_for
-from lightning_dp.metrics.monitors import ERROR, Monitor, refuse_hopeless_monitors
+from lightning_dp.metrics.monitors import ERROR, Monitor, require_logged_monitors
 from lightning_dp.metrics.predictions import BatchFunction, Reader
 from lightning_dp.metrics.sources import every_row, held_out_loader
 from lightning_dp.metrics.tables import Counts, LabelTable, LossTable, Outcomes
@@ -143,7 +143,7 @@ class PrivateMetric(RepeatedRelease):
             for name in metric._names()
             for suffix in ("", ERROR)
         }
-        refuse_hopeless_monitors(trainer, intervals, self._stopped_validation)
+        require_logged_monitors(trainer, intervals, self._stopped_validation)
         names = self._names()
         self._monitors = [
             Monitor(callback)

@@ -18,7 +18,7 @@ from lightning_dp.callbacks import PerSampleGradients
 from lightning_dp.engine import ClippedSum, Examples
 from lightning_dp.guards.collectives import refusing_collectives
 from lightning_dp.guards.logs.withholding import Withholding
-from lightning_dp.metrics.predictions import Prediction, Reader, by_class
+from lightning_dp.metrics.predictions import LabelledScores, Reader, by_class
 from lightning_dp.metrics.tables import Outcomes
 from lightning_dp.strategy.base import PrivateStrategy
 from lightning_dp.strategy.guarding import guard_for
@@ -63,7 +63,7 @@ class _Collector(ClippedSum):
 
         unit_size, prediction, loss = self.pending
         outcomes = Outcomes(whole(unit_size).cpu(), losses=None if loss is None else whole(loss))
-        if isinstance(prediction, Prediction) and self._classes:
+        if isinstance(prediction, LabelledScores) and self._classes:
             scores, labels, is_logit = prediction
             outcomes.scores, outcomes.labels = by_class(whole(scores), whole(labels), is_logit, self._classes)
         self._add(outcomes)

@@ -18,11 +18,11 @@ from lightning_dp.guards.logs.withholding import shadowed
 from lightning_dp.metrics.tables import (
     ClassErrors,
     Confusion,
+    CountTable,
     Hits,
     LabelTable,
     LossTable,
     ScoreHistograms,
-    Table,
 )
 
 LOSS = "loss"
@@ -44,7 +44,7 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Formula:
-    table: Table
+    table: CountTable
     compute: Callable[[Tensor], Tensor]
     #: For a rate over many cells, most of them empty, where reading a negative count as zero would add a bias. The
     #: result is held between 0 and 1 instead.

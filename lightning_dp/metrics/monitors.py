@@ -25,7 +25,7 @@ _DEFAULT_PREFIXES = ("private_val_", "private_train_")
 _OF_VALIDATION = re.compile(r"(?<![a-z])e?val(id(ation)?)?(?![a-z])", re.IGNORECASE)
 
 
-def refuse_hopeless_monitors(trainer: Trainer, intervals: Mapping[str, int], validation_was_stopped: bool) -> None:
+def require_logged_monitors(trainer: Trainer, intervals: Mapping[str, int], validation_was_stopped: bool) -> None:
     """Lightning would fail only after an epoch has been paid for. `intervals` has each logged name's, in epochs."""
     for watcher in (*lightning_internals.callbacks(trainer), *trainer.lr_scheduler_configs):
         if not isinstance(name := getattr(watcher, "monitor", None), str):

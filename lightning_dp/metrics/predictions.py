@@ -28,7 +28,7 @@ _LOSS_NAME = re.compile(r"(e?val[a-z]*[\W_])?loss([\W_]e?val[a-z]*)?", re.IGNORE
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 
 
-class Prediction(NamedTuple):
+class LabelledScores(NamedTuple):
     scores: Tensor
     labels: Tensor
     #: Whether a lone score is a logit and not a probability. None if nobody has said.
@@ -46,9 +46,11 @@ class Reader:
     logits: bool | None
     loss: BatchFunction | None
 
-    def read(self, module: LightningModule, batch: Any, is_held_out: bool) -> tuple[Prediction | None, Tensor | None]:
+    def read(
+        self, module: LightningModule, batch: Any, is_held_out: bool
+    ) -> tuple[LabelledScores | None, Tensor | None]:
         """From the user's functions, or else from `validation_step`, `training_step` and `forward`, in that order."""
-        seen = _Search(None if self.predict else self.classes, self.wants_loss and not self.loss)
+        seen = _StepWatcher(None if self.predict else self.classes, self.wants_loss and not self.loss)
         if seen.is_looking and is_held_out and is_overridden("validation_step", module):
             with shadowed(module, log=seen.log, log_dict=seen.log_dict):
                 seen.run(module.validation_step, batch)
@@ -62,10 +64,10 @@ class Reader:
             loss = torch.as_tensor(self.loss(module, batch)).float().mean()
         return prediction, loss
 
-    def _checked(self, output: Any) -> Prediction:
+    def _checked(self, output: Any) -> LabelledScores:
         if not (isinstance(output, list | tuple) and len(output) == 2 and all(isinstance(t, Tensor) for t in output)):
             raise PrivacyError(f"A prediction must be two tensors, the scores and the labels. {_GIVE_PREDICT}")
-        return Prediction(output[0], output[1], self.logits)
+        return LabelledScores(output[0], output[1], self.logits)
 
 
 def by_class(scores: Tensor, labels: Tensor, is_logit: bool | None, classes: int) -> tuple[Tensor, Tensor]:
@@ -95,17 +97,17 @@ def by_class(scores: Tensor, labels: Tensor, is_logit: bool | None, classes: int
     return scores.reshape(rows, each, classes), labels
 
 
-class _Found(BaseException):
+class _StopStep(BaseException):
     """The rest of the step is not needed."""
 
 
-class _Search(TorchFunctionMode):
+class _StepWatcher(TorchFunctionMode):
     """Watches a step for the scores and labels that it gives to a classification loss, and for the loss it logs."""
 
     def __init__(self, classes: int | None, needs_loss: bool) -> None:
         super().__init__()
         self._classes, self.needs_loss = classes, needs_loss
-        self.prediction: Prediction | None = None
+        self.prediction: LabelledScores | None = None
         self.loss: Tensor | None = None
 
     @property
@@ -115,7 +117,7 @@ class _Search(TorchFunctionMode):
     def run(self, step: Callable[..., Any], batch: Any) -> Any:
         """`batch_idx` is optional. It is always 0, since a row's batch depends on the other rows."""
         arguments = [_copy(batch), 0][: len(inspect.signature(step).parameters)]
-        with contextlib.suppress(_Found), self:
+        with contextlib.suppress(_StopStep), self:
             return step(*arguments)
 
     def log(self, name: str, value: Any, *_: Any, **__: Any) -> None:
@@ -137,17 +139,17 @@ class _Search(TorchFunctionMode):
 
     def _stop_if_done(self) -> None:
         if not self.is_looking:
-            raise _Found
+            raise _StopStep
 
-    def _prediction(self, func: Any, args: tuple, options: dict) -> Prediction | None:
+    def _prediction(self, func: Any, args: tuple, options: dict) -> LabelledScores | None:
         if func is F.cross_entropy or func is F.nll_loss:
             scores, labels = args[:2]
             axis = min(1, scores.dim() - 1)
             if scores.shape[axis] == self._classes:
                 labels = labels.argmax(axis) if labels.is_floating_point() else labels
-                return Prediction(scores.clone(), labels.masked_fill(labels == options["ignore_index"], -1), True)
+                return LabelledScores(scores.clone(), labels.masked_fill(labels == options["ignore_index"], -1), True)
         elif self._classes == 2 and (func is F.binary_cross_entropy_with_logits or func is F.binary_cross_entropy):
-            return Prediction(args[0].clone(), args[1].clone(), func is F.binary_cross_entropy_with_logits)
+            return LabelledScores(args[0].clone(), args[1].clone(), func is F.binary_cross_entropy_with_logits)
         return None
 
 

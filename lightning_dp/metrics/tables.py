@@ -149,13 +149,13 @@ class ScoreHistograms(LabelTable):
         return (2 * curve + (labels == curve + self.is_binary)) * bins + chosen, 1 / math.sqrt(curves)
 
 
-Table = LossTable | LabelTable
+CountTable = LossTable | LabelTable
 
 
 class Counts:
     """Several tables end to end, as one sum to release. Equal tables are held once. It is raw until it is released."""
 
-    def __init__(self, tables: Iterable[Table]) -> None:
+    def __init__(self, tables: Iterable[CountTable]) -> None:
         self._tables = list(dict.fromkeys(tables))
         self._sizes = [math.prod(table.shape) for table in self._tables]
         self._scale = 1 / math.sqrt(len(self._tables))
@@ -165,7 +165,7 @@ class Counts:
         for table, part in zip(self._tables, self.sum.split(self._sizes), strict=True):
             part.add_(table.count(outcomes), alpha=self._scale)
 
-    def unpack(self, released: Tensor, noise_std: float) -> tuple[dict[Table, Tensor], float]:
+    def unpack(self, released: Tensor, noise_std: float) -> tuple[dict[CountTable, Tensor], float]:
         """Each table's counts, and the standard deviation of the noise in each cell, both in units."""
         released = released.cpu().double()
         if noise_std:  # the low bits of a noised float can tell which count it started from, and checkpoints keep them

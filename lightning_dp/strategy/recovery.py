@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_dp.accounting import Ledger
 from lightning_dp.accounting.checkpoint import local_path
-from lightning_dp.accounting.journal import Entry, Journal, Stage, idle_journals, journal_path, read_journal
+from lightning_dp.accounting.journal import Journal, JournalEntry, Stage, idle_journals, journal_path, read_journal
 from lightning_dp.accounting.side_releases import MEAN
 from lightning_dp.errors import PrivacyError
 from lightning_dp.strategy.settings import Record
@@ -71,7 +71,7 @@ def adopt_killed_start(ledger: Ledger, folders: Iterable[Path], is_calibrated: b
     return False
 
 
-def _failed_starts(folders: Iterable[Path]) -> Iterator[tuple[Path, Entry]]:
+def _failed_starts(folders: Iterable[Path]) -> Iterator[tuple[Path, JournalEntry]]:
     for folder in folders:
         for path in idle_journals(folder):
             if (entry := read_journal(path)).stage == "fresh":

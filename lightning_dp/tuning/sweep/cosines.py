@@ -8,7 +8,7 @@ import lightning as L
 import torch
 from torch import Tensor
 
-from lightning_dp.tuning.sweep.experiment import Candidate, Enough, Experiment
+from lightning_dp.tuning.sweep.experiment import Candidate, Experiment, StopProbe
 
 _CLIP_FACTORS = (0.01, 0.1, 0.3, 1, 3, 10, 100)
 _NOISE_FACTORS = (0, 0.25, 0.5, 1, 2, 4)
@@ -66,7 +66,7 @@ class _Recorder(L.Callback):
                 {name: p.detach().clone() for name, p in pl_module.named_parameters() if p.requires_grad}
             )
         if len(self.weights) == len(_MOMENTS):
-            raise Enough
+            raise StopProbe
 
 
 class _Probe(L.Callback):
@@ -87,7 +87,7 @@ class _Probe(L.Callback):
         report = trainer.strategy.report()  # type: ignore[attr-defined]
         self.batch_size = report.sample_rate * report.units
         if len(self.gradients) == len(self._weights):
-            raise Enough
+            raise StopProbe
 
 
 def _around(value: float, factors: tuple[float, ...]) -> list[float]:

@@ -51,7 +51,7 @@ class Candidate:
         return f"C = {self.max_grad_norm:g}, learning rate × {self.learning_rate_factor:g}, {self.schedule} schedule"
 
 
-class Enough(Exception):
+class StopProbe(Exception):
     """Raised by a callback that has seen what it came for, to leave a fit at once."""
 
 
@@ -135,7 +135,7 @@ class Experiment:
 
     def observe(self, trainer: L.Trainer) -> None:
         """Train a fresh model until the trainer's observer has seen enough."""
-        with contextlib.suppress(Enough), self._fitted(trainer, repeat=0):
+        with contextlib.suppress(StopProbe), self._fitted(trainer, repeat=0):
             pass
 
     @contextlib.contextmanager

@@ -21,7 +21,7 @@ from lightning_dp.accounting.dataset_ledger import DatasetLedger
 from lightning_dp.errors import PrivacyError
 from lightning_dp.tuning.report import write_report
 from lightning_dp.tuning.sweep import cosines
-from lightning_dp.tuning.sweep.experiment import Candidate, Enough, Experiment
+from lightning_dp.tuning.sweep.experiment import Candidate, Experiment, StopProbe
 from lightning_dp.tuning.sweep.fingerprints import digest
 from lightning_dp.tuning.sweep.goal import Goal, Scores
 from lightning_dp.tuning.sweep.outcome import Tuning
@@ -122,7 +122,7 @@ class _FirstLook(L.Callback):
             )
         self.identity = self._identify(trainer)
         self.uses_sgd = any(isinstance(optimizer, torch.optim.SGD) for optimizer in trainer.optimizers)
-        raise Enough
+        raise StopProbe
 
 
 def _require_funds(ledger: DatasetLedger, epsilon: float, trials: int, delta: float) -> None:
