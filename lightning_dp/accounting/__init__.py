@@ -7,9 +7,8 @@ and `ledger` (what was done).
 from lightning_dp.accounting.accountants import ACCOUNTANTS
 from lightning_dp.accounting.budget import Budget, Phase
 from lightning_dp.accounting.checkpoint import CHECKPOINT_KEY
-from lightning_dp.accounting.ledger import Ledger
+from lightning_dp.accounting.ledger import Ledger, PrivacyReport
 from lightning_dp.accounting.plan import Plan
-from lightning_dp.accounting.report import PrivacyReport
 from lightning_dp.accounting.schedule import Decay, Schedule
 from lightning_dp.accounting.side_releases import Mean, Request
 

@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from lightning_dp.accounting import journal_format
 from lightning_dp.errors import PrivacyError
 
 CHECKPOINT_KEY = "lightning_dp"
@@ -37,6 +38,25 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Any:
             return _plain_data(file)
     except Exception as error:  # a damaged file can fail in any way
         raise PrivacyError(f"{path} is damaged, or is not a checkpoint. Give a `.ckpt` file from a Trainer.") from error
+
+
+def stored_ledger(path: str | os.PathLike[str]) -> Any:
+    """The fields of a checkpoint's ledger, as `Ledger.from_dict` takes them."""
+    checkpoint = read_checkpoint(path)
+    record = checkpoint.get(CHECKPOINT_KEY) if isinstance(checkpoint, dict) else None
+    if not isinstance(record, dict) or "ledger" not in record:
+        raise PrivacyError(
+            f"{path} holds no privacy ledger, so no guarantee is known for it. "
+            "Use a checkpoint saved by a Trainer with `DPStrategy`."
+        )
+    return record["ledger"]
+
+
+def journal_beside(path: str | os.PathLike[str], run_id: str) -> dict[str, Any] | None:
+    """The fields of the ledger in the run's journal, if the checkpoint's folder has one."""
+    if (file := local_path(path)) and (journal := file.with_name(journal_format.file_name(run_id))).exists():
+        return journal_format.read(journal)[0]
+    return None
 
 
 def _plain_data(file: Any) -> Any:

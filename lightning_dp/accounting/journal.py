@@ -1,27 +1,16 @@
-"""A write-ahead copy of the ledger beside the checkpoints, so that steps lost in a crash still count.
-
-The file is a header line, `STEPS STAGE LIMIT BOOT CHECKSUM`, and then the ledger as JSON. Only the header changes
-during a fit. It is short and of fixed length, so one write replaces it whole, and a kill cannot tear it.
-
-A write survives the process at once, but a power cut only if it is flushed, which is too slow for every step. So no
-step is taken beyond a LIMIT that has been flushed. Until the machine restarts (BOOT), STEPS is exact. After that, or
-on another machine, LIMIT counts. Formats 1 and 2 have neither field.
-"""
+"""A write-ahead copy of the ledger beside the checkpoints, so that steps lost in a crash still count."""
 
 import contextlib
-import functools
 import json
 import os
-import re
 import time
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
 from filelock import BaseFileLock
 
-from lightning_dp.accounting import locks
+from lightning_dp.accounting import journal_format, locks
 from lightning_dp.accounting.ledger import Ledger
 from lightning_dp.errors import PrivacyError
 from lightning_dp.files import replacing
@@ -34,6 +23,8 @@ _SYNC_SECONDS = 1.0
 
 
 class JournalEntry(NamedTuple):
+    """What a journal holds. `values` are those of the private means."""
+
     ledger: Ledger
     stage: str
     values: dict[str, list[float]]
@@ -130,16 +121,14 @@ class Journal:
 
     def _next_limit(self, steps: int) -> int:
         """At the pace since the last flush. Where a restart cannot be told from a kill, every step is flushed."""
-        if _boot() is None or self._ledger.plan is None:
+        if journal_format.boot() is None or self._ledger.plan is None:
             return steps
         seconds = max(time.monotonic() - self._synced_at, _SYNC_SECONDS / 2, 1e-9)  # a few quick steps prove little
         limit = steps + int((steps - self._synced_steps) * _SYNC_SECONDS / seconds)
         return limit if self._ledger.plan.last_step is None else min(limit, self._ledger.plan.last_step)
 
     def _header(self, limit: int) -> bytes:
-        steps = self._steps
-        fields = f"{steps:016d} {self.stage} {max(steps, limit):016d} {_boot() or 0:08x}".encode()
-        return b"%s %s\n" % (fields, _checksum(fields, self._body))
+        return journal_format.header(self._steps, self.stage, limit, self._body)
 
     def _leave(self, path: Path) -> None:
         if file := self._files.pop(path, None):
@@ -149,7 +138,7 @@ class Journal:
 
 
 def journal_path(folder: Path, ledger: Ledger) -> Path:
-    return folder / f"privacy-{''.join(filter(str.isalnum, ledger.run_id))}.journal"
+    return folder / journal_format.file_name(ledger.run_id)
 
 
 def idle_journals(folder: Path) -> list[Path]:
@@ -157,30 +146,8 @@ def idle_journals(folder: Path) -> list[Path]:
 
 
 def read_journal(path: Path) -> JournalEntry:
-    header, _, body = path.read_bytes().partition(b"\n")
-    fields = re.fullmatch(rb"((\d+) ([a-z]+)(?: (\d+) ([0-9a-f]+))?) (\w+)", header)
-    if fields is None or fields[6] != _checksum(fields[1], body):
-        raise PrivacyError(
-            f"The privacy journal {path} is damaged, so the steps taken since the last checkpoint are unknown. "
-            "Restore it from a backup. If you delete it, those steps are left out of ε."
-        )
-    _, steps, stage, limit, boot, _ = fields.groups()
-    is_exact = limit is None or int(boot, 16) == _boot()
-    state = json.loads(body) | {"steps": int(steps if is_exact else limit)}
-    return JournalEntry(Ledger.from_dict(state), stage.decode(), state.get("values", {}))
-
-
-def _checksum(fields: bytes, body: bytes) -> bytes:
-    return b"%08x" % zlib.crc32(fields + body)
-
-
-@functools.cache
-def _boot() -> int | None:
-    """Differs between machines, and after each restart."""
-    try:
-        return zlib.crc32(Path("/proc/sys/kernel/random/boot_id").read_bytes())
-    except OSError:
-        return None
+    state, stage = journal_format.read(path)
+    return JournalEntry(Ledger.from_dict(state), stage, state.get("values", {}))
 
 
 def _unwritable(path: Path, error: OSError) -> PrivacyError:

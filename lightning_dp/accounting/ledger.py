@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import uuid
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -10,19 +11,47 @@ from typing import Any, Literal, Self
 from lightning_dp.accounting.accountants import ACCOUNTANTS, Bound
 from lightning_dp.accounting.budget import Budget, delta_for, rounded_up
 from lightning_dp.accounting.calibration import single_release_sigma
+from lightning_dp.accounting.checkpoint import journal_beside, stored_ledger
 from lightning_dp.accounting.earlier_runs import EarlierRun, merged, refuse_other_units, spent_by
 from lightning_dp.accounting.ledger_format import FORMAT_VERSION, read_fields
 from lightning_dp.accounting.plan import CHANGING_SIGMA, Plan, counted
 from lightning_dp.accounting.planning import MOST_BANDS, calibrated, continued, started, with_best_bands
-from lightning_dp.accounting.report import PrivacyReport
 from lightning_dp.accounting.run import Run
 from lightning_dp.accounting.schedule import Decay, Schedule
 from lightning_dp.accounting.side_releases import CLIP_NORM, MEAN, Mean, Request, Series
+from lightning_dp.accounting.statement import PrivacyStatement
 from lightning_dp.errors import PrivacyError, require_choice, require_integer, require_number
 
 
 def _random_id() -> str:
     return uuid.uuid4().hex  # from the OS, so `seed_everything` cannot make two runs look like one
+
+
+class PrivacyReport(PrivacyStatement):
+    """What a run has spent: the weights are (`epsilon`, `delta`)-DP for adding or removing one `unit`.
+
+    Its `str` is a statement to publish beside the model, and `to_dict()` gives every field in plain types.
+
+    Attributes:
+        epsilon: An upper bound on the ε of everything released so far, earlier runs of these weights included.
+        delta: The δ at which `epsilon` holds.
+        planned_epsilon: The ε of the whole plan. It is the guarantee of a run that stops because of its results.
+        unit: What is protected, such as "row" or "patient".
+        caveats: The names of anything that weakens the guarantee, such as "unsafe_seed".
+
+    Example:
+        ```python
+        print(PrivacyReport.from_checkpoint("last.ckpt"))
+        ```
+    """
+
+    @staticmethod
+    def from_checkpoint(path: str | os.PathLike[str]) -> "PrivacyReport":
+        """Account again for the ledger in a checkpoint. No code from the file is run."""
+        ledger = Ledger.from_dict(stored_ledger(path))
+        if ledger.is_chosen and (later := journal_beside(path, ledger.run_id)):
+            ledger.absorb(Ledger.from_dict(later))  # A resume may have gone further, and found nothing better.
+        return ledger.report()
 
 
 @dataclass

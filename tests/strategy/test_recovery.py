@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_dp import DatasetLedger, DPStrategy, PrivacyBudget, PrivacyError, PrivacyReport, private_mean
-from lightning_dp.accounting import dataset_ledger, journal
+from lightning_dp.accounting import dataset_ledger, journal, journal_format
 from lightning_dp.preprocessing import means
 from tests.distributed.processes import start
 from tests.helpers import Gradients, quiet_trainer
@@ -181,9 +181,9 @@ def test_a_power_cut_loses_no_step_that_was_seen(boot, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", flush)
     monkeypatch.setattr(journal, "_SYNC_SECONDS", 3600)
-    monkeypatch.setattr(journal, "_boot", lambda: boot)
+    monkeypatch.setattr(journal_format, "boot", lambda: boot)
     report = fit(LambdaCallback(on_after_backward=look))
-    monkeypatch.setattr(journal, "_boot", lambda: 2)
+    monkeypatch.setattr(journal_format, "boot", lambda: 2)
     for step, content in enumerate(on_disk, start=1):
         Path("after the cut").write_bytes(content)
         assert step <= journal.read_journal(Path("after the cut")).ledger.steps <= report.steps
@@ -193,7 +193,7 @@ def test_a_power_cut_loses_no_step_that_was_seen(boot, monkeypatch):
 def test_a_run_that_closed_its_journal_counts_no_step_ahead_after_a_restart(monkeypatch):
     with pytest.raises(RuntimeError, match="failed"):
         fit(after_step(2, fail))
-    monkeypatch.setattr(journal, "_boot", lambda: 2)
+    monkeypatch.setattr(journal_format, "boot", lambda: 2)
     assert journal_entry().ledger.steps == 2
 
 

@@ -1,16 +1,13 @@
 """The guarantee of a run, as numbers and in words."""
 
 import math
-import os
 import textwrap
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from lightning_dp.accounting.budget import rounded_up
-from lightning_dp.accounting.checkpoint import CHECKPOINT_KEY, local_path, read_checkpoint
 from lightning_dp.accounting.plan import counted, describe_change
-from lightning_dp.errors import PrivacyError
 
 _ACCOUNTANTS = {
     "pld": "PLD (privacy loss distributions)",
@@ -32,8 +29,8 @@ _CAVEATS = {
 
 
 @dataclass(frozen=True)
-class PrivacyReport:
-    """What a run has spent. Its `str` is a statement to publish beside the model."""
+class PrivacyStatement:
+    """The fields and the wording of a `PrivacyReport`. It computes nothing."""
 
     epsilon: float
     delta: float
@@ -56,25 +53,6 @@ class PrivacyReport:
     earlier_runs: int = 0  # those that the weights went through before, on the same people
     earlier_epsilon: float = 0.0  # their part of `epsilon` and `planned_epsilon`
     is_chosen: bool = False  # picked or stopped by looking at results, so `epsilon` is `planned_epsilon`
-
-    @classmethod
-    def from_checkpoint(cls, path: str | os.PathLike[str]) -> "PrivacyReport":
-        """Account again for the ledger in a checkpoint."""
-        # These import this module.
-        from lightning_dp.accounting.journal import journal_path, read_journal
-        from lightning_dp.accounting.ledger import Ledger
-
-        checkpoint = read_checkpoint(path)
-        state = checkpoint.get(CHECKPOINT_KEY) if isinstance(checkpoint, dict) else None
-        if not isinstance(state, dict) or "ledger" not in state:
-            raise PrivacyError(
-                f"{path} holds no privacy ledger, so no guarantee is known for it. "
-                "Use a checkpoint saved by a Trainer with `DPStrategy`."
-            )
-        ledger = Ledger.from_dict(state["ledger"])
-        if ledger.is_chosen and (file := local_path(path)) and (journal := journal_path(file.parent, ledger)).exists():
-            ledger.absorb(read_journal(journal).ledger)  # a resume may have gone further, and found nothing better
-        return ledger.report()
 
     def to_dict(self) -> dict[str, Any]:
         """Flat: every value is a number, a string or None."""
