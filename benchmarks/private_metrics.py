@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchmetrics import classification as tm
 
 from lightning_dp import DPStrategy, PrivateMetric
+from lightning_dp.metrics.counts import Outcomes
 from lightning_dp.metrics.formulas import formulas_for
 from lightning_dp.metrics.predictions import by_class
-from lightning_dp.metrics.tables import Outcomes
 
 CLASSES, NOISE_STD, RELEASES = 10, 20.0, 300
 

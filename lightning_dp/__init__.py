@@ -29,11 +29,12 @@ if TYPE_CHECKING:
     from lightning_dp.preprocessing.means import private_mean
     from lightning_dp.preprocessing.whitening import Whitening, private_whitening
     from lightning_dp.strategy import DistributedDPStrategy, DPStrategy, is_private
-    from lightning_dp.summaries.planning import plan_summary
-    from lightning_dp.summaries.reports import summary_report
+    from lightning_dp.summaries.aggregation import summary_report
     from lightning_dp.summaries.statistics import private_average, private_count, private_sum
+    from lightning_dp.summaries.summary_plan import plan_summary
     from lightning_dp.tuning.learning_rate import LearningRate
-    from lightning_dp.tuning.sweep import Tuning, tune
+    from lightning_dp.tuning.outcome import Tuning
+    from lightning_dp.tuning.tune_module import tune
 
 # Each name is imported on first use, so that it loads torch only if it needs it.
 _HOMES = {
@@ -56,21 +57,21 @@ _HOMES = {
     "PrivacyReport": "accounting",
     "PrivacyUnits": "data.privacy_units",
     "PrivateMetric": "metrics.callback",
-    "Tuning": "tuning.sweep",
+    "Tuning": "tuning.outcome",
     "Whitening": "preprocessing.whitening",
     "audit": "auditing",
     "fix_model": "engine",
     "is_private": "strategy",
     "plan": "planner.solve",
-    "plan_summary": "summaries.planning",
+    "plan_summary": "summaries.summary_plan",
     "private_count": "summaries.statistics",
     "private_average": "summaries.statistics",
     "private_mean": "preprocessing.means",
     "private_sum": "summaries.statistics",
     "private_whitening": "preprocessing.whitening",
     "register_rule": "engine",
-    "summary_report": "summaries.reports",
-    "tune": "tuning.sweep",
+    "summary_report": "summaries.aggregation",
+    "tune": "tuning.tune_module",
 }
 __all__ = [
     "AdaptiveClipping",

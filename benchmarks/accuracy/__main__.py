@@ -9,7 +9,7 @@ from benchmarks.accuracy.features import FeatureStore
 from benchmarks.accuracy.runs import SIDES, Runner
 from benchmarks.accuracy.study import RUNS, Study
 from benchmarks.accuracy.tasks import TASKS
-from lightning_dp.cli.progress import quiet_lightning
+from lightning_dp.cli.terminal import quiet_lightning
 from lightning_dp.recipes.errors import RecipeError
 
 

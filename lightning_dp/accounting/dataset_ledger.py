@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, Self
 from filelock import FileLock, Timeout
 
 from lightning_dp.accounting import reservations
-from lightning_dp.accounting.units import PERSON, is_same_unit
+from lightning_dp.accounting.unit_names import PERSON, is_same_unit
 from lightning_dp.errors import PrivacyError, require_integer, require_number
 from lightning_dp.files import replacing
 
@@ -59,7 +59,7 @@ class Charge:
 
 
 @dataclass
-class Statement:
+class LedgerStatement:
     """What a ledger held at one moment."""
 
     total: Amount
@@ -111,10 +111,10 @@ class DatasetLedger:
                     f"{file} already exists, and replacing a ledger would forget what was spent. "
                     "Use it as it is, or give a different dataset's ledger another name."
                 )
-            _write(file, Statement(total, []))
+            _write(file, LedgerStatement(total, []))
         return cls(file)
 
-    def statement(self) -> Statement:
+    def statement(self) -> LedgerStatement:
         return _read(self.path)
 
     @property
@@ -219,11 +219,11 @@ class DatasetLedger:
             )
 
 
-def _is_fork(statement: Statement, new: Charge) -> bool:
+def _is_fork(statement: LedgerStatement, new: Charge) -> bool:
     return any(statement.entries[place].progress > new.progress for place in _places(statement, new.key))
 
 
-def _with(before: Statement, new: Charge, next_steps: int = 0) -> Statement:
+def _with(before: LedgerStatement, new: Charge, next_steps: int = 0) -> LedgerStatement:
     entries, own, is_fork = list(before.entries), _places(before, new.key), _is_fork(before, new)
     new = replace(new, progress=new.progress + next_steps)
     if own and not is_fork:
@@ -234,7 +234,7 @@ def _with(before: Statement, new: Charge, next_steps: int = 0) -> Statement:
         entries[place] = replace(new, epsilon=epsilon, delta=delta, time=old.time, unit=new.unit or old.unit)
     else:
         entries.append(new)
-    return Statement(before.total, entries)
+    return LedgerStatement(before.total, entries)
 
 
 def _entry(
@@ -255,7 +255,7 @@ def _amount(epsilon: float, delta: float) -> Amount:
     return Amount(require_number("epsilon", epsilon, at_least=0), require_number("delta", delta, at_least=0, below=1))
 
 
-def _places(statement: Statement, key: str | None) -> list[int]:
+def _places(statement: LedgerStatement, key: str | None) -> list[int]:
     return [place for place, entry in enumerate(statement.entries) if key is not None and entry.key == key]
 
 
@@ -281,7 +281,7 @@ def _locked(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _read(path: Path) -> Statement:
+def _read(path: Path) -> LedgerStatement:
     if not path.is_file():
         raise PrivacyError(
             f"There is no ledger at {path}. Check the path. To start a new budget for a dataset, run: "
@@ -291,7 +291,7 @@ def _read(path: Path) -> Statement:
         stored = json.loads(path.read_bytes()) if path.stat().st_size <= _LARGEST_BYTES else {}
         is_newer = stored["format"] == _FORMAT and stored["version"] > _VERSION
         if not is_newer and stored.pop("checksum") == _checksum(stored):
-            return Statement(Amount(**stored["total"]), [Charge(**entry) for entry in stored["entries"]])
+            return LedgerStatement(Amount(**stored["total"]), [Charge(**entry) for entry in stored["entries"]])
     except (ValueError, TypeError, KeyError, RecursionError):
         is_newer = False
     if is_newer:
@@ -302,7 +302,7 @@ def _read(path: Path) -> Statement:
     )
 
 
-def _write(path: Path, statement: Statement) -> None:
+def _write(path: Path, statement: LedgerStatement) -> None:
     stored = {
         "format": _FORMAT,
         "version": _VERSION,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_dp.accounting.budget import SMALLEST_DELTA, Budget, rounded_up
-from lightning_dp.accounting.units import is_same_unit
+from lightning_dp.accounting.unit_names import is_same_unit
 from lightning_dp.errors import PrivacyError, require_number
 
 # A finished run leaves a sliver of its budget. Training on that alone would bury the model in noise.

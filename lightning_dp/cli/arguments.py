@@ -6,8 +6,8 @@ import math
 from pathlib import Path
 from typing import TypeAlias
 
-from lightning_dp.cli.errors import UsageError
 from lightning_dp.cli.privacy_options import PrivacyOptions
+from lightning_dp.cli.usage_errors import UsageError
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 

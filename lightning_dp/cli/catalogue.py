@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from lightning_dp import recipes
-from lightning_dp.cli.errors import UsageError
 from lightning_dp.cli.output import create
+from lightning_dp.cli.usage_errors import UsageError
 
 
 def configs() -> dict[str, Path]:

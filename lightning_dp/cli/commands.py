@@ -7,8 +7,17 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_dp.cli import arguments, audit, catalogue, ledger, plan, report, summary, tune
-from lightning_dp.cli.errors import describe
+from lightning_dp.cli import (
+    arguments,
+    audit_command,
+    catalogue,
+    ledger_command,
+    plan_command,
+    report_command,
+    summary_command,
+    tune_command,
+)
+from lightning_dp.cli.usage_errors import describe
 
 RUN_USAGE = """%(prog)s NAME|FILE.yaml [--data.path P] [--epsilon E | --noise-multiplier S | --no-privacy]
                         [--ledger PATH] [--out DIR] [--ckpt_path FILE] [--any.config.key VALUE ...]"""
@@ -53,14 +62,14 @@ def _copy(args: argparse.Namespace) -> None:
 def _run(args: argparse.Namespace) -> None:
     config = catalogue.find_config(args.recipe)
     arguments.require_extra("run")
-    from lightning_dp.cli.run import run
+    from lightning_dp.cli.run_command import run
 
     run(config, arguments.overrides(args), arguments.privacy_options(args), args.out, args.ckpt_path)
 
 
 def _predict(args: argparse.Namespace) -> None:
     arguments.require_extra("predict")
-    from lightning_dp.cli.predict import predict
+    from lightning_dp.cli.predict_command import predict
 
     predict(args.checkpoint, args.input, args.out, args.model)
 
@@ -97,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--out", type=Path, metavar="FILE.csv", help="a new file; default: standard output")
     predict.add_argument("--model", metavar="MODULE.CLASS", help="the model's class, if it is not a built-in recipe's")
 
-    for module in (plan, tune, report, audit, summary, ledger):
+    for module in (plan_command, tune_command, report_command, audit_command, summary_command, ledger_command):
         module.add_command(commands)
     for command in commands.choices.values():
         command.add_argument("--traceback", action="store_true", help="show where an error was raised")

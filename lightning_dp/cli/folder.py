@@ -9,8 +9,8 @@ from pathlib import Path
 import yaml
 from filelock import FileLock, Timeout
 
-from lightning_dp.cli.errors import UsageError
 from lightning_dp.cli.output import require_room
+from lightning_dp.cli.usage_errors import UsageError
 
 DEFAULT_PARENT = Path("runs")
 

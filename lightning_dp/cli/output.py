@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lightning_dp.cli.errors import UsageError
+from lightning_dp.cli.usage_errors import UsageError
 
 #: Ample for the logs, the JSON files and the HTML report of any command.
 RECORDS_BYTES = 2**20

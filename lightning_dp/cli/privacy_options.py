@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning_dp
-from lightning_dp.cli.errors import UsageError
+from lightning_dp.cli.usage_errors import UsageError
 
 Section = dict[str, Any]
 

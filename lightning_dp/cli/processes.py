@@ -7,8 +7,8 @@ import lightning as L
 import torch.distributed
 from lightning.pytorch.callbacks import Checkpoint
 
-from lightning_dp.cli.errors import UsageError
 from lightning_dp.cli.privacy_options import is_privacy_callback
+from lightning_dp.cli.usage_errors import UsageError
 
 
 def place_in_run(settings: dict[str, Any]) -> tuple[int, int]:

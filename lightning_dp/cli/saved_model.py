@@ -8,7 +8,7 @@ from typing import Any
 import lightning as L
 import torch
 
-from lightning_dp.cli.errors import UsageError
+from lightning_dp.cli.usage_errors import UsageError
 
 KEY = "lightning_dp_model"
 # Importing a module runs it, so a file may choose only among the recipes. Any other class is for the user to name.

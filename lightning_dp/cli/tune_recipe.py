@@ -17,12 +17,12 @@ from lightning_dp.cli.config import RecipeCLI
 from lightning_dp.cli.folder import RunFolder
 from lightning_dp.cli.privacy_options import PrivacyOptions
 from lightning_dp.cli.processes import place_in_run
-from lightning_dp.cli.progress import quiet_lightning
-from lightning_dp.cli.run import SYNTHETIC
-from lightning_dp.tuning.sweep.experiment import Experiment
-from lightning_dp.tuning.sweep.fingerprints import digest, digest_of_loaders
-from lightning_dp.tuning.sweep.goal import Goal
-from lightning_dp.tuning.sweep.workflow import BEST_CONFIG, FILES, sweep
+from lightning_dp.cli.run_command import SYNTHETIC
+from lightning_dp.cli.terminal import quiet_lightning
+from lightning_dp.tuning.digests import digest, digest_of_loaders
+from lightning_dp.tuning.experiment import Experiment
+from lightning_dp.tuning.goal import Goal
+from lightning_dp.tuning.workflow import BEST_CONFIG, FILES, sweep
 
 VALIDATION_FRACTION = 0.2
 SYNTHETIC_SHARE = 0.25
@@ -32,7 +32,7 @@ _FRACTION_KEY = "data.init_args.validation_fraction"
 
 def tune_recipe(config: Path, overrides: list[str], args: argparse.Namespace) -> None:
     with quiet_lightning():
-        parts = _Parts(config, overrides, PrivacyOptions(), lambda: RunFolder(args.out))
+        parts = _RecipeParts(config, overrides, PrivacyOptions(), lambda: RunFolder(args.out))
         if synthetic := getattr(parts.datamodule, "synthetic", False):
             print(f"{SYNTHETIC}\nTo be quick, the search uses fewer records and runs by default.", flush=True)
         seeds = (2 if synthetic else 3) if args.seeds is None else args.seeds
@@ -56,7 +56,7 @@ def tune_recipe(config: Path, overrides: list[str], args: argparse.Namespace) ->
     print(f"\n{tuning}\n\nWrote {args.out / 'report.html'}. Train the winning config with: {shlex.join(run)}")
 
 
-class _Parts(RecipeCLI):
+class _RecipeParts(RecipeCLI):
     """Builds the model and the data once, with a validation split, and no Trainer."""
 
     def _set_seed(self) -> None:

@@ -21,12 +21,12 @@ from lightning_dp.callbacks.base import RepeatedRelease
 from lightning_dp.data.loader import PoissonLoader
 from lightning_dp.engine.seeding import seeded
 from lightning_dp.errors import PrivacyError, require_choice, suggests_arguments
+from lightning_dp.metrics.counts import Counts, LabelTable, LossTable, Outcomes
 from lightning_dp.metrics.evaluation import evaluate
 from lightning_dp.metrics.formulas import Estimate, formulas_for
 from lightning_dp.metrics.monitors import ERROR, Monitor, require_logged_monitors
 from lightning_dp.metrics.predictions import BatchFunction, Reader
 from lightning_dp.metrics.sources import every_row, held_out_loader
-from lightning_dp.metrics.tables import Counts, LabelTable, LossTable, Outcomes
 
 _STATE_VERSION = 1
 _MOST_LOGGED_CELLS = 100

@@ -18,8 +18,8 @@ from lightning_dp.callbacks import PerSampleGradients
 from lightning_dp.engine import ClippedSum, Examples
 from lightning_dp.guards.collectives import refusing_collectives
 from lightning_dp.guards.logs.withholding import Withholding
+from lightning_dp.metrics.counts import Outcomes
 from lightning_dp.metrics.predictions import LabelledScores, Reader, by_class
-from lightning_dp.metrics.tables import Outcomes
 from lightning_dp.strategy.base import PrivateStrategy
 from lightning_dp.strategy.guarding import guard_for
 from lightning_dp.strategy.user_step import UserStep

@@ -15,7 +15,7 @@ from torchmetrics import classification as tm
 
 from lightning_dp.errors import PrivacyError, require_number
 from lightning_dp.guards.logs.withholding import shadowed
-from lightning_dp.metrics.tables import (
+from lightning_dp.metrics.counts import (
     ClassErrors,
     Confusion,
     CountTable,

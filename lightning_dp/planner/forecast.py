@@ -17,7 +17,7 @@ SPACED_ROWS = 20
 MOST_ROWS = 10_000
 
 
-class Row(NamedTuple):
+class EpochRow(NamedTuple):
     """The ε after an epoch, three ways, and the σ of its last step."""
 
     epoch: float
@@ -49,7 +49,7 @@ class Forecast:
         self.halts_early = self._plan.halts_early and solved_for != "epochs"
         self.membership = MembershipBound(self.epsilon, self.delta)
 
-    def by_epoch(self, every: int | None = None) -> list[Row]:
+    def by_epoch(self, every: int | None = None) -> list[EpochRow]:
         """A row for `every` so many epochs, and for the end of each phase and of the run."""
         if every is None:
             intervals = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
@@ -106,10 +106,10 @@ class Forecast:
         ends = [end for end in self._plan.schedule.boundaries if end < self.steps]
         return list(itertools.pairwise([0, *ends, self.steps])) if self.budget and self.budget.phases else []
 
-    def _row(self, steps: int) -> Row:
+    def _row(self, steps: int) -> EpochRow:
         sigma = self._plan.schedule.sigma(steps - 1)
         summed = plain_sum(replace(self._plan, accountant="rdp").run.releases(steps), self.delta)
-        return Row(
+        return EpochRow(
             self._epochs_in(steps), steps, sigma, self._epsilon(steps, "pld"), self._epsilon(steps, "rdp"), summed
         )
 

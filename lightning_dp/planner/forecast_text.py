@@ -11,7 +11,7 @@ from lightning_dp.accounting.plan import Plan, counted
 from lightning_dp.planner.comparisons import RuleOfThumb
 
 if TYPE_CHECKING:
-    from lightning_dp.planner.forecast import Forecast, Row
+    from lightning_dp.planner.forecast import EpochRow, Forecast
 
 
 def describe(forecast: "Forecast", plan: Plan, every: int | None) -> str:
@@ -78,7 +78,7 @@ def _epoch_number(epochs: float) -> str:
     return f"{math.floor(round(100 * epochs, 6)) / 100:,.2f}".removesuffix(".00")
 
 
-def _table(rows: list["Row"]) -> str:
+def _table(rows: list["EpochRow"]) -> str:
     cells: list[tuple[str, ...]] = [("Epoch", "Steps", "σ", "ε by PLD", "ε by RDP", "Plain sum")]
     cells += [(_epoch_number(row.epoch), f"{row.steps:,}", *map(rounded_up, row[2:])) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

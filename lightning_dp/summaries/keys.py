@@ -16,8 +16,8 @@ import numpy as np
 
 from lightning_dp.data.public_lists import WRITE_IT_BEFOREHAND, refuse_extract
 from lightning_dp.errors import PrivacyError
-from lightning_dp.summaries.noise import Noise
-from lightning_dp.summaries.sources import is_table, read_source
+from lightning_dp.summaries.discrete_noise import DiscreteNoise
+from lightning_dp.summaries.table_input import is_table, read_source
 from lightning_dp.tables.cells import Column, distinct_texts, text_of
 from lightning_dp.tables.spellings import DATE, clear_day, date_layout, number_readings, plain_date, plain_id
 from lightning_dp.tables.table import Table
@@ -119,7 +119,7 @@ def rows_to_count(column: Column, places: np.ndarray, units: np.ndarray, epsilon
     """
     in_doubt = np.zeros(len(units), bool)  # There are no more units than rows.
     in_doubt[units[places == _OTHER_FORM]] = True
-    noise = Noise.checked("laplace", min(epsilon, _LARGEST_CHECK_EPSILON), None, 1)
+    noise = DiscreteNoise.checked("laplace", min(epsilon, _LARGEST_CHECK_EPSILON), None, 1)
     if in_doubt.sum() + noise.sample(1)[0] > _CHECK_THRESHOLD / noise.epsilon:
         raise PrivacyError(
             f"{column.source}: many units have a `{column.name}` in another form than the declared keys, such as a "

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from lightning_dp.summaries.layout import figure, percent, printable
+from lightning_dp.text import figure, percent, printable
 
 if TYPE_CHECKING:
-    from lightning_dp.summaries.planning import SummaryPlan
+    from lightning_dp.summaries.summary_plan import SummaryPlan
 
 _MOST_LABELS = 12
 _BLUE, _ORANGE, _GREY = "#0072b2", "#d55e00", "#666666"

@@ -13,21 +13,21 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_scalar
 
-from lightning_dp.accounting.units import PERSON, ROW
+from lightning_dp.accounting.unit_names import PERSON, ROW
 from lightning_dp.data.ids import UnitCase, read_units
 from lightning_dp.errors import PrivacyError, require_number
 from lightning_dp.summaries.bounding import checked_budget
+from lightning_dp.summaries.discrete_noise import DiscreteNoise, LedgerLike
 from lightning_dp.summaries.distributions import margin
-from lightning_dp.summaries.layout import figure
-from lightning_dp.summaries.noise import LedgerLike, Noise
 from lightning_dp.tables.cells import Column, read_numbers
+from lightning_dp.text import figure
 
 _GRID_BITS = 30
 _LARGEST_BOUND = 1e100
 
 
 @dataclass(frozen=True)
-class Estimate:
+class NoisedStatistic:
     """A noised value. The interval from `low` to `high` holds the bounded true one with probability `confidence`."""
 
     value: float
@@ -60,16 +60,18 @@ def private_count(
     delta: float | None = None,
     confidence: float = 0.95,
     ledger: LedgerLike = None,
-) -> Estimate:
+) -> NoisedStatistic:
     """The number of `rows`, with at most `max_rows_per_unit` from each unit. False and missing ones are left out."""
     limit = checked_budget(max_rows_per_unit, "max_rows_per_unit")
     if units is None and limit != 1:
         raise PrivacyError("`max_rows_per_unit` needs `units`, the id of each row's unit.")
-    noise = Noise.checked(mechanism, epsilon, delta, limit)
+    noise = DiscreteNoise.checked(mechanism, epsilon, delta, limit)
     counted = _counted(rows)
     total = np.minimum(np.bincount(_owners(units, unit_case, len(counted))[counted]), limit).sum()
     (count,), reach = _release(noise, [total], confidence, ledger, units, "count")
-    return Estimate(count, count - reach, count + reach, noise.distribution.std, confidence, noise.epsilon, noise.delta)
+    return NoisedStatistic(
+        count, count - reach, count + reach, noise.distribution.std, confidence, noise.epsilon, noise.delta
+    )
 
 
 def private_sum(
@@ -83,18 +85,18 @@ def private_sum(
     delta: float | None = None,
     confidence: float = 0.95,
     ledger: LedgerLike = None,
-) -> Estimate:
+) -> NoisedStatistic:
     """The sum over units of each one's total, clipped to `bounds`."""
     low, high = _checked_bounds(bounds)
     largest = max(-low, high)
     step = math.ldexp(1, math.frexp(largest)[1] - _GRID_BITS)  # a power of two, so that dividing by it is exact
-    noise = Noise.checked(mechanism, epsilon, delta, math.ceil(largest / step))
+    noise = DiscreteNoise.checked(mechanism, epsilon, delta, math.ceil(largest / step))
     totals, _ = _unit_totals(values, units, unit_case)
     steps = np.rint(np.clip(totals, low, high) / step).astype(np.int64)
     (total,), reach = _release(noise, [steps.sum()], confidence, ledger, units, f"sum within [{low:g}, {high:g}]")
     figures = (total, total - reach, total + reach, noise.distribution.std)
     value, lowest, highest, std = (number * step for number in figures)
-    return Estimate(value, lowest, highest, std, confidence, noise.epsilon, noise.delta)
+    return NoisedStatistic(value, lowest, highest, std, confidence, noise.epsilon, noise.delta)
 
 
 def private_average(
@@ -108,14 +110,14 @@ def private_average(
     delta: float | None = None,
     confidence: float = 0.95,
     ledger: LedgerLike = None,
-) -> Estimate:
+) -> NoisedStatistic:
     """The average over units of each one's mean, clipped to `bounds`. `noise_std` is estimated from the release.
 
     A unit's distances to the two bounds add up to their width, so both sums are released for the price of one. Their
     ratio has half the variance of a noised sum over a noised count that share ε equally.
     """
     low, high = _checked_bounds(bounds)
-    noise = Noise.checked(mechanism, epsilon, delta, 2**_GRID_BITS)
+    noise = DiscreteNoise.checked(mechanism, epsilon, delta, 2**_GRID_BITS)
     totals, counts = _unit_totals(values, units, unit_case)
     fractions = (np.clip(totals / counts, low, high) - low) / (high - low)
     steps = np.rint(fractions * noise.sensitivity).astype(np.int64)
@@ -131,11 +133,11 @@ def private_average(
     else:
         fraction, lowest, highest, std = 0.5, 0, 1, 0.5
     value, lowest, highest = (min(high, low + part * (high - low)) for part in (fraction, lowest, highest))
-    return Estimate(value, lowest, highest, std * (high - low), confidence, noise.epsilon, noise.delta)
+    return NoisedStatistic(value, lowest, highest, std * (high - low), confidence, noise.epsilon, noise.delta)
 
 
 def _release(
-    noise: Noise, totals: Sequence[int], confidence: float, ledger: LedgerLike, units: Any, what: str
+    noise: DiscreteNoise, totals: Sequence[int], confidence: float, ledger: LedgerLike, units: Any, what: str
 ) -> tuple[list[int], int]:
     """The noised totals, and how far their intervals reach."""
     reach = margin(noise.distribution.tail, require_number("confidence", confidence, above=0, below=1))

@@ -1,1 +1,4 @@
-"""Planning, tuning, auditing and the HTML report. Nothing is imported here, so that `plan` needs no torch."""
+"""Searches for the clip norm, ε, and the learning rate with its schedule. `report` writes the HTML report.
+
+`workflow` runs a whole search: `search` decides what to try, `experiment` trains it, and `trials` writes it down.
+"""

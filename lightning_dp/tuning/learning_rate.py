@@ -10,10 +10,10 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_dp.errors import PrivacyError, require_choice, require_number, suggests_arguments
 
-Schedule = Literal["own", "constant", "linear", "cosine"]
+RateSchedule = Literal["own", "constant", "linear", "cosine"]
 
 #: The share of the first rate that is left, from the share of the run that is done.
-SHAPES: dict[Schedule, Callable[[float], float]] = {
+SHAPES: dict[RateSchedule, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
     "linear": lambda done: 1 - done,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
@@ -30,7 +30,7 @@ class LearningRate(Callback):
     """
 
     @suggests_arguments
-    def __init__(self, factor: float = 1.0, schedule: Schedule = "own") -> None:
+    def __init__(self, factor: float = 1.0, schedule: RateSchedule = "own") -> None:
         require_choice("schedule", schedule, ("own", *SHAPES))
         self.factor = require_number("factor", factor, above=0)
         self.schedule = schedule

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
-from lightning_dp.cli.predict import as_csv
+from lightning_dp.cli.predict_command import as_csv
 from lightning_dp.cli.saved_model import KEY
 from tests.recipes.folders import image_files, medmnist_file
 

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from lightning_dp.recipes.fraud import FraudDetector
-from lightning_dp.tuning.sweep import cosines, search, workflow
-from lightning_dp.tuning.sweep.experiment import Candidate
+from lightning_dp.tuning import cosines, search, workflow
+from lightning_dp.tuning.experiment import Candidate
 
 WINNER = Candidate(0.63, 3.2, "cosine")
 SMALL = ("--data.path", "payments.csv", "--trainer.max_epochs", 1, "--trainer.strategy.accountant", "rdp")
@@ -20,7 +20,7 @@ TUNE = ("tune", "fraud", *SMALL, "--epsilon", 2, "--seeds", 2, "--out", "out")
 @pytest.fixture(autouse=True)
 def short_search(monkeypatch):
     def run(self, start, epsilon, _):
-        return search.Found(WINNER, epsilon, {epsilon: self._confirm(WINNER, epsilon)})
+        return search.SearchResult(WINNER, epsilon, {epsilon: self._confirm(WINNER, epsilon)})
 
     monkeypatch.setattr(search.Search, "run", run)
     monkeypatch.setattr(cosines, "cosine_grid", lambda *_: None)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from benchmarks.accuracy.__main__ import parse
 from lightning_dp import DPStrategy, PrivacyBudget, PrivacyReport
 from lightning_dp.cli import catalogue, main
-from lightning_dp.tuning.sweep import search
+from lightning_dp.tuning import search
 from tests.docs import readers_files
 from tests.docs.pages import BLOCK, PAGES, commands
 from tests.helpers import Task, mlp, quiet_trainer, table
@@ -48,7 +48,7 @@ class Records(L.LightningDataModule):
 @pytest.fixture(autouse=True)
 def short_search(monkeypatch):
     def run(self, start, epsilon, _):
-        return search.Found(start, epsilon, {epsilon: self._confirm(start, epsilon)})
+        return search.SearchResult(start, epsilon, {epsilon: self._confirm(start, epsilon)})
 
     monkeypatch.setattr(search.Search, "run", run)
 

@@ -10,9 +10,9 @@ from torchmetrics import MeanSquaredError, MetricCollection
 from torchmetrics import classification as tm
 
 from lightning_dp import PrivacyError
+from lightning_dp.metrics.counts import Counts, Outcomes
 from lightning_dp.metrics.formulas import formulas_for
 from lightning_dp.metrics.predictions import by_class
-from lightning_dp.metrics.tables import Counts, Outcomes
 
 THRESHOLDS = [0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0]
 BINARY = [

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from lightning_dp import PrivacyError
-from lightning_dp.tuning.sweep.experiment import Candidate
-from lightning_dp.tuning.sweep.trials import TrialLog, Trials
+from lightning_dp.tuning.experiment import Candidate
+from lightning_dp.tuning.trials import TrialLog, Trials
 
 FOLDER = Path(__file__).with_name("tune")
 IDENTITY = {"data": "6c1f0a52d4b7e839"}

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_dp import DatasetLedger, PrivacyError, summary_report
-from lightning_dp.summaries import sources
+from lightning_dp.summaries import table_input
 from lightning_dp.tables import columns, records
 from tests.summaries.exact import frame, totals
 
@@ -213,7 +213,7 @@ def test_a_file_with_no_header_is_not_quoted():
 
 def test_a_file_past_the_limit_is_refused_unread():
     with Path("huge.csv").open("wb") as file:
-        file.truncate(sources.MAX_BYTES + 1)
+        file.truncate(table_input.MAX_BYTES + 1)
     with pytest.raises(PrivacyError, match="the limit for a table is 2,000 MB"):
         summary_report("huge.csv", ["a"], 1)
 

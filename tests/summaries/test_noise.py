@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 from lightning_dp import summary_report
+from lightning_dp.summaries.discrete_noise import DiscreteNoise
 from lightning_dp.summaries.distributions import DiscreteGaussian, DiscreteLaplace
-from lightning_dp.summaries.noise import Noise
 from tests.summaries.exact import frame
 
 KEYS = 20_000
@@ -90,7 +90,7 @@ def test_gaussian_noise_meets_its_delta_and_is_not_far_too_much(epsilon, delta, 
         chances /= chances.sum()
         return np.maximum(0, chances - math.exp(epsilon) * np.roll(chances, sensitivity)).sum()
 
-    sigma = Noise.checked("gaussian", epsilon, delta, sensitivity).distribution.scale
+    sigma = DiscreteNoise.checked("gaussian", epsilon, delta, sensitivity).distribution.scale
     assert exact_delta(sigma) <= delta < exact_delta(0.85 * sigma)
 
 

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from lightning_dp import DatasetLedger, PrivacyError, private_average, private_count, private_sum, summary_report
-from lightning_dp.summaries import noise
+from lightning_dp.summaries import discrete_noise
 from tests.summaries.exact import NO_NOISE
 
 UNITS = ["7", "007", 7.0, "b"]
@@ -80,7 +80,7 @@ def test_the_ledger_is_charged_before_the_noise_is_drawn(monkeypatch):
     ledger = DatasetLedger.create("ledger.json", 3)
     private_count([1], 1, ledger="ledger.json")
     private_sum([1], (0, 1), 1, mechanism="gaussian", delta=1e-7, ledger=ledger)
-    monkeypatch.setattr(noise.mod.Measurement, "__call__", lambda *_: 1 / 0)
+    monkeypatch.setattr(discrete_noise.mod.Measurement, "__call__", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         private_average([1], (0, 1), 1, ledger=ledger)
     assert ledger.spent == (3, 1e-7)

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_dp.tuning.sweep.experiment import Candidate
-from lightning_dp.tuning.sweep.goal import Goal, Scores
-from lightning_dp.tuning.sweep.search import Search, most_spent
+from lightning_dp.tuning.experiment import Candidate
+from lightning_dp.tuning.goal import Goal, Scores
+from lightning_dp.tuning.search import Search, most_spent
 
 
 def search(figure, start=1.0, sgd=False, epsilon=3.0, mode="max", noise=0.0, seed=0, seeds=3):

@@ -14,10 +14,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from lightning_dp import AdaptiveClipping, DatasetLedger, DPStrategy, PrivacyBudget, PrivacyError, is_private, tune
-from lightning_dp.tuning.sweep import search, workflow
-from lightning_dp.tuning.sweep.cosines import cosine_grid, mean_cosines
-from lightning_dp.tuning.sweep.experiment import Candidate, Experiment
-from lightning_dp.tuning.sweep.goal import Goal
+from lightning_dp.tuning import search, workflow
+from lightning_dp.tuning.cosines import cosine_grid, mean_cosines
+from lightning_dp.tuning.experiment import Candidate, Experiment
+from lightning_dp.tuning.goal import Goal
 from tests.helpers import Task, classify, clip_and_sum, example_gradients, mlp, table
 
 QUICK = {"max_steps": 2, "accelerator": "cpu", "seeds": 2, "progress": False}
@@ -54,7 +54,7 @@ def short_search(monkeypatch):
     """Two trials and no page, for tests of what surrounds the search."""
 
     def run(self, start, epsilon, _):
-        return search.Found(start, epsilon, {epsilon: self._confirm(start, epsilon)})
+        return search.SearchResult(start, epsilon, {epsilon: self._confirm(start, epsilon)})
 
     monkeypatch.setattr(search.Search, "run", run)
     monkeypatch.setattr(workflow, "write_report", lambda folder: None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_dp.accounting.budget import rounded_up
-from lightning_dp.tuning.report.files import as_epsilon, as_number, read_json
+from lightning_dp.tuning.report.fields import as_epsilon, as_number, read_json
 from lightning_dp.tuning.report.guarantee import Guarantee
 
 _NEVER_AUDITED = "PrivacyBudget ledger"

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_dp.accounting import CHECKPOINT_KEY, Ledger
 from lightning_dp.accounting.checkpoint import read_checkpoint
 from lightning_dp.accounting.journal import journal_path, read_journal
-from lightning_dp.tuning.report.files import as_epsilon, as_number, read_if_present, read_json
+from lightning_dp.tuning.report.fields import as_epsilon, as_number, read_if_present, read_json
 from lightning_dp.tuning.report.history import EPSILON
 
 

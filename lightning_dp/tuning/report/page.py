@@ -16,8 +16,8 @@ from lightning_dp.auditing.rounding import rounded_down
 from lightning_dp.files import replacing
 from lightning_dp.planner.membership import MembershipBound
 from lightning_dp.tuning.report import charts
+from lightning_dp.tuning.report.evidence import Evidence, RunRecord, read_folder
 from lightning_dp.tuning.report.history import EPSILON, History
-from lightning_dp.tuning.report.sources import RunRecord, Sources, read_folder
 from lightning_dp.tuning.report.verdict import statement_terms, verdict
 
 _MOST_LAYER_BARS = 64
@@ -49,15 +49,15 @@ def _name(folder: Path) -> str:
     return f"{folder.parent.name}/{folder.name}" if folder.name.startswith("version_") else folder.name
 
 
-def _render(name: str, sources: Sources) -> str:
-    run, sweep, audit = sources
+def _render(name: str, evidence: Evidence) -> str:
+    run, sweep, audit = evidence
     history, guarantee = (run.history, run.guarantee) if run else (History(), None)
     is_private = guarantee is not None and guarantee.epsilon < math.inf
     holds = guarantee and is_private and guarantee.delta < 1 and (audit is None or audit.passed)
     # The browser draws the text, so matplotlib's own font need not have every glyph.
     with charts.style(), warnings.catch_warnings(action="ignore", category=UserWarning):
         drawn = {
-            "accuracy": list(_accuracy_charts(sources)),
+            "accuracy": list(_accuracy_charts(evidence)),
             "schedule": list(_schedule_charts(history)),
             "layers": list(_layer_charts(history)),
             "audit": audit and _chart("The audit against the claim", "", charts.audit_range(audit)),
@@ -74,20 +74,20 @@ def _render(name: str, sources: Sources) -> str:
     templates.filters |= {"figure": _figure, "terms": statement_terms}
     return templates.get_template("page.html").render(
         name=name,
-        verdict=verdict(sources),
-        audit_mismatch=sources.audit_mismatch,
+        verdict=verdict(evidence),
+        audit_mismatch=evidence.audit_mismatch,
         guarantee=guarantee,
         is_private=is_private,
         membership=MembershipBound(guarantee.epsilon, guarantee.delta) if guarantee and holds else None,
         headline_metric=run and _best_known(run.figures, "test"),
         history=history,
         charts=drawn,
-        **sources._asdict(),
+        **evidence._asdict(),
     )
 
 
-def _accuracy_charts(sources: Sources) -> Iterator[Chart]:
-    run, sweep, _ = sources
+def _accuracy_charts(evidence: Evidence) -> Iterator[Chart]:
+    run, sweep, _ = evidence
     if sweep and sweep.curve:
         caption = "Validation results at each ε. Error bars are one standard deviation over repeated runs."
         yield _chart("Accuracy against ε", caption, charts.accuracy_against_epsilon(sweep))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_dp.tuning.report.files import as_epsilon, as_number, read_json
+from lightning_dp.tuning.report.fields import as_epsilon, as_number, read_json
 
 
 class Point(NamedTuple):

@@ -6,31 +6,31 @@ from typing import Literal, NamedTuple
 
 from lightning_dp.accounting.budget import rounded_up
 from lightning_dp.auditing.rounding import rounded_down
+from lightning_dp.tuning.report.evidence import Evidence
 from lightning_dp.tuning.report.guarantee import Guarantee
-from lightning_dp.tuning.report.sources import Sources
 
 _LABEL = r"  ([A-Z][a-z ]{1,18}):"
 
 
-class Verdict(NamedTuple):
+class ReportVerdict(NamedTuple):
     tone: Literal["good", "caution", "bad"]
     headline: str
     notes: list[str]
 
 
-def verdict(sources: Sources) -> Verdict:
-    run, sweep, audit = sources
+def verdict(evidence: Evidence) -> ReportVerdict:
+    run, sweep, audit = evidence
     guarantee = run and run.guarantee
     notes = list(filter(None, [guarantee.provenance])) if guarantee else []
-    if sources.audit_mismatch:
-        notes.append(sources.audit_mismatch)
+    if evidence.audit_mismatch:
+        notes.append(evidence.audit_mismatch)
     if (run and run.synthetic) or (sweep and sweep.synthetic):
         notes.append("The data is synthetic, so the figures say nothing about real records.")
     if run and run.tests_on_protected_units:
         notes.append("The test figures on this page come from protected people, and ε does not cover them.")
     if audit and not audit.passed:
         notes.insert(0, "The audit found more leakage than the claimed ε allows. Do not rely on that ε.")
-        return Verdict("bad", "The privacy audit failed", notes)
+        return ReportVerdict("bad", "The privacy audit failed", notes)
     if sweep:
         search = (
             f"Together, the private trials cost ε = {rounded_up(sweep.spent_epsilon)}. "
@@ -42,7 +42,7 @@ def verdict(sources: Sources) -> Verdict:
         if sweep.misses_tolerance:
             notes.append("The chosen settings lose more against the baseline than the tolerance allows.")
         choice = f"chose settings for ε = {rounded_up(sweep.chosen.epsilon)}" if sweep.chosen else "chose no settings"
-        return Verdict("caution", f"Tuning {choice}; the search itself is not private", [search, *notes])
+        return ReportVerdict("caution", f"Tuning {choice}; the search itself is not private", [search, *notes])
     if guarantee:
         return _of_run(guarantee, notes)
     if audit:
@@ -50,18 +50,20 @@ def verdict(sources: Sources) -> Verdict:
             f"The audit shows that ε is at least {rounded_down(audit.lower_bound)}. An audit cannot prove a guarantee."
         )
         if not audit.has_claim:
-            return Verdict("bad", "Not private: the audited training claims no guarantee", [found, *notes])
+            return ReportVerdict("bad", "Not private: the audited training claims no guarantee", [found, *notes])
         if not audit.could_refute:
-            return Verdict("caution", "The audit was too small to test the claim", [found, *notes])
-        return Verdict("good", f"The audit found nothing against ε = {rounded_up(audit.claimed)}", [found, *notes])
+            return ReportVerdict("caution", "The audit was too small to test the claim", [found, *notes])
+        return ReportVerdict(
+            "good", f"The audit found nothing against ε = {rounded_up(audit.claimed)}", [found, *notes]
+        )
     unknown = "Nothing in this folder shows that the model was trained with differential privacy."
-    return Verdict("bad", "Not private: no guarantee is on record", [unknown, *notes])
+    return ReportVerdict("bad", "Not private: no guarantee is on record", [unknown, *notes])
 
 
-def _of_run(guarantee: Guarantee, notes: list[str]) -> Verdict:
+def _of_run(guarantee: Guarantee, notes: list[str]) -> ReportVerdict:
     if guarantee.epsilon == math.inf:
         warning = "The model can reveal its training data. Treat it as you treat that data."
-        return Verdict("bad", "Not private: this model has no guarantee", [warning, *notes])
+        return ReportVerdict("bad", "Not private: this model has no guarantee", [warning, *notes])
     caveats = [text for label, text in statement_terms(guarantee.statement) if label == "Caveat"]
     if guarantee.planned_epsilon is not None and guarantee.planned_epsilon > guarantee.epsilon:
         planned = rounded_up(guarantee.planned_epsilon)
@@ -71,8 +73,8 @@ def _of_run(guarantee: Guarantee, notes: list[str]) -> Verdict:
     headline = f"Differentially private with ε = {rounded_up(guarantee.epsilon)}"
     headline += f" for each {guarantee.unit}" if guarantee.unit else ""
     if caveats or guarantee.has_caveats:
-        return Verdict("caution", f"{headline}, with caveats", [*caveats, *notes])
-    return Verdict("good", headline, notes)
+        return ReportVerdict("caution", f"{headline}, with caveats", [*caveats, *notes])
+    return ReportVerdict("good", headline, notes)
 
 
 def statement_terms(statement: str) -> list[tuple[str, str]]:

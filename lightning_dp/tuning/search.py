@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from lightning_dp.tuning.experiment import Candidate
+from lightning_dp.tuning.goal import Goal, Scores
 from lightning_dp.tuning.learning_rate import SHAPES
-from lightning_dp.tuning.sweep.experiment import Candidate
-from lightning_dp.tuning.sweep.goal import Goal, Scores
 
 EPSILONS = (0.1, 0.25, 0.5, 1.0, 2.0, 3.0, 5.0, 8.0)
 STEP = math.sqrt(10)
@@ -23,7 +23,7 @@ Measure = Callable[[str, Candidate, float, int], float | None]
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResult:
     settings: Candidate
     epsilon: float
     curve: dict[float, Scores]
@@ -35,7 +35,7 @@ class Search:
     def __init__(self, goal: Goal, baseline: Scores, measure: Measure) -> None:
         self._goal, self._baseline, self._measure = goal, baseline, measure
 
-    def run(self, start: Candidate, epsilon: float, steps_grow_with_clip_norm: bool) -> Found:
+    def run(self, start: Candidate, epsilon: float, steps_grow_with_clip_norm: bool) -> SearchResult:
         """`epsilon` is the goal's, or else the one to choose the clip norm at."""
         settings = self._clip_norm_decade(start, epsilon)
         settings = self._race("clip norm", settings, [_wider(settings, STEP), _wider(settings, 1 / STEP)], epsilon)
@@ -49,7 +49,7 @@ class Search:
         settings = self._race("schedule", settings, others, epsilon)
         if self._goal.epsilon is None:
             return self._smallest_epsilon(settings, epsilon)
-        return Found(settings, epsilon, {e: self._confirm(settings, e) for e in _up_to(epsilon)})
+        return SearchResult(settings, epsilon, {e: self._confirm(settings, e) for e in _up_to(epsilon)})
 
     def _clip_norm_decade(self, start: Candidate, epsilon: float) -> Candidate:
         """A far start must not matter, and below the smallest gradient norm there may be no slope to follow."""
@@ -104,7 +104,7 @@ class Search:
         enough = self._goal.merit(self._baseline.mean) - self._goal.tolerance
         return EPSILONS[bisect.bisect(EPSILONS[:-1], False, key=lambda e: self._first_run("ε", settings, e) >= enough)]
 
-    def _smallest_epsilon(self, settings: Candidate, rough: float) -> Found:
+    def _smallest_epsilon(self, settings: Candidate, rough: float) -> SearchResult:
         """Go down to the first ε that misses the tolerance, and up to the first that meets it."""
         curve: dict[float, Scores] = {}
 
@@ -117,7 +117,7 @@ class Search:
         if len(curve) == 1:  # the first tried was at an end, and one point shows no trend
             meets(EPSILONS[1] if met else EPSILONS[-2])
         chosen = met or max(curve, key=lambda epsilon: self._goal.merit(curve[epsilon].mean))
-        return Found(settings, chosen, dict(sorted(curve.items())))
+        return SearchResult(settings, chosen, dict(sorted(curve.items())))
 
     def _confirm(self, settings: Candidate, epsilon: float) -> Scores:
         """With new repeats, since those that won a race were lucky on average."""

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from lightning_dp.accounting.units import PERSON
+from lightning_dp.accounting.unit_names import PERSON
 from lightning_dp.data.ids import UnitCase, read_units
 from lightning_dp.data.public_lists import refuse_extract
 from lightning_dp.errors import PrivacyError, require_choice, require_number
 from lightning_dp.summaries.bounding import DEFAULT_BUDGET, bounded_totals, checked_budget
+from lightning_dp.summaries.buckets import SummaryReport
+from lightning_dp.summaries.discrete_noise import DiscreteNoise, LedgerLike
 from lightning_dp.summaries.keys import Keys, rows_to_count
-from lightning_dp.summaries.noise import LedgerLike, Noise
-from lightning_dp.summaries.results import SummaryReport
-from lightning_dp.summaries.sources import check_decimal, read_source
+from lightning_dp.summaries.table_input import check_decimal, read_source
 from lightning_dp.tables.cells import read_numbers
 from lightning_dp.tables.records import column_key
 from lightning_dp.tables.table import Table
@@ -51,7 +51,7 @@ def summary_report(
         decimal: `"."` or `","`, where a number in text, such as 1,234, could be read in two ways.
         ledger: The dataset's ledger, which is charged before any noise is drawn.
     """
-    noise = Noise.checked(mechanism, epsilon, delta, checked_budget(budget))
+    noise = DiscreteNoise.checked(mechanism, epsilon, delta, checked_budget(budget))
     scales = _checked_measures(scale, measures)
     confidence = require_number("confidence", confidence, above=0, below=1)
     require_choice("unit_case", unit_case, (None, "ignore", "keep"))

@@ -10,9 +10,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.nn.parameter import is_lazy
 
 from lightning_dp.accounting import PrivacyReport
-from lightning_dp.cli.errors import UsageError
 from lightning_dp.cli.folder import RunFolder
 from lightning_dp.cli.output import RECORDS_BYTES, require_room
+from lightning_dp.cli.usage_errors import UsageError
 from lightning_dp.errors import PrivacyError
 from lightning_dp.files import replacing
 from lightning_dp.strategy.base import PrivateStrategy

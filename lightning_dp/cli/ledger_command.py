@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lightning_dp.cli.arguments import Commands, above_zero, at_least_zero
-from lightning_dp.cli.errors import UsageError
+from lightning_dp.cli.usage_errors import UsageError
 
 if TYPE_CHECKING:
-    from lightning_dp.accounting.dataset_ledger import Statement
+    from lightning_dp.accounting.dataset_ledger import LedgerStatement
 
 
 def add_command(commands: Commands) -> None:
@@ -36,13 +36,13 @@ def _ledger(args: argparse.Namespace) -> None:
     print(_as_json(statement) if args.json else _as_table(statement))
 
 
-def _as_json(statement: "Statement") -> str:
+def _as_json(statement: "LedgerStatement") -> str:
     sums = {name: getattr(statement, name)._asdict() for name in ("total", "spent", "balance")}
     entries = [vars(entry) for entry in statement.entries]
     return json.dumps(sums | {"unit": statement.unit, "entries": entries}, indent=2, allow_nan=False)
 
 
-def _as_table(statement: "Statement") -> str:
+def _as_table(statement: "LedgerStatement") -> str:
     rows = [["", "", "ε", "δ", f"for each {statement.unit}" if statement.unit else ""]]
     for entry in statement.entries:
         rows.append([entry.time, entry.kind, f"{entry.epsilon:g}", f"{entry.delta:g}", entry.description])

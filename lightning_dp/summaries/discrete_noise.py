@@ -26,7 +26,7 @@ LedgerLike: TypeAlias = str | os.PathLike[str] | DatasetLedger | None
 
 
 @dataclass(frozen=True)
-class Noise:
+class DiscreteNoise:
     """(ε, δ)-DP for whole totals that one unit moves by at most `sensitivity` in L1 norm, and so also in L2 norm."""
 
     mechanism: str
@@ -35,7 +35,7 @@ class Noise:
     sensitivity: int
 
     @classmethod
-    def checked(cls, mechanism: str, epsilon: float, delta: float | None, sensitivity: int) -> "Noise":
+    def checked(cls, mechanism: str, epsilon: float, delta: float | None, sensitivity: int) -> "DiscreteNoise":
         epsilon = require_number("epsilon", epsilon, at_least=SMALLEST_EPSILON)
         return cls(mechanism, epsilon, checked_delta(mechanism, delta), sensitivity)
 
@@ -84,7 +84,7 @@ def epsilon_of(mechanism: str, scale: float, sensitivity: int, delta: float) -> 
 
 
 @functools.lru_cache(maxsize=64)
-def _calibrated_scale(noise: Noise) -> float:
+def _calibrated_scale(noise: DiscreteNoise) -> float:
     def is_enough(scale: float) -> bool:
         return epsilon_of(noise.mechanism, scale, noise.sensitivity, noise.delta) <= noise.epsilon
 

@@ -13,7 +13,7 @@ from lightning_dp.accounting import PrivacyReport
 from lightning_dp.accounting.budget import delta_for, rounded_up
 from lightning_dp.errors import PrivacyError
 from lightning_dp.files import replacing
-from lightning_dp.tuning.sweep.experiment import Candidate, Experiment
+from lightning_dp.tuning.experiment import Candidate, Experiment
 
 FORMAT_VERSION = 1
 

@@ -11,11 +11,11 @@ import lightning as L
 from torch import Tensor
 
 from lightning_dp.errors import PrivacyError
-from lightning_dp.tuning.sweep.experiment import Experiment
-from lightning_dp.tuning.sweep.fingerprints import description, digest, digest_of_loaders
-from lightning_dp.tuning.sweep.goal import Goal, Mode
-from lightning_dp.tuning.sweep.outcome import Tuning
-from lightning_dp.tuning.sweep.workflow import sweep
+from lightning_dp.tuning.digests import description, digest, digest_of_loaders
+from lightning_dp.tuning.experiment import Experiment
+from lightning_dp.tuning.goal import Goal, Mode
+from lightning_dp.tuning.outcome import Tuning
+from lightning_dp.tuning.workflow import sweep
 
 T = TypeVar("T")
 

@@ -10,10 +10,10 @@ import lightning as L
 
 from lightning_dp.accounting.budget import rounded_up
 from lightning_dp.callbacks import PrivacyBudget
+from lightning_dp.tuning.experiment import Candidate, Experiment
+from lightning_dp.tuning.goal import Goal, Scores
 from lightning_dp.tuning.learning_rate import LearningRate
-from lightning_dp.tuning.sweep.experiment import Candidate, Experiment
-from lightning_dp.tuning.sweep.goal import Goal, Scores
-from lightning_dp.tuning.sweep.trials import TrialLog
+from lightning_dp.tuning.trials import TrialLog
 
 FORMAT_VERSION = 1
 

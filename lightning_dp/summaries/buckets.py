@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from lightning_dp.errors import PrivacyError
+from lightning_dp.summaries.discrete_noise import DiscreteNoise
 from lightning_dp.summaries.distributions import margin
 from lightning_dp.summaries.keys import Keys
-from lightning_dp.summaries.layout import figure, percent, printable, table
-from lightning_dp.summaries.noise import Noise
 from lightning_dp.tables.spreadsheet import as_csv
+from lightning_dp.text import figure, percent, printable, table
 
 FORMAT_VERSION = 1
 
@@ -52,7 +52,7 @@ class SummaryReport:
     """`noised` holds the measures of the first key, then those of the second, and so on, before scaling back."""
 
     def __init__(
-        self, keys: Keys, measures: dict[str, float], noised: list[int], noise: Noise, confidence: float
+        self, keys: Keys, measures: dict[str, float], noised: list[int], noise: DiscreteNoise, confidence: float
     ) -> None:
         self.measures, self.confidence = measures, confidence
         self.epsilon, self.delta = noise.epsilon, noise.delta

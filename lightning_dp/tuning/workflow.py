@@ -19,14 +19,14 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning_dp.accounting.budget import delta_for, rounded_up
 from lightning_dp.accounting.dataset_ledger import DatasetLedger
 from lightning_dp.errors import PrivacyError
+from lightning_dp.tuning import cosines
+from lightning_dp.tuning.digests import digest
+from lightning_dp.tuning.experiment import Candidate, Experiment, StopProbe
+from lightning_dp.tuning.goal import Goal, Scores
+from lightning_dp.tuning.outcome import Tuning
 from lightning_dp.tuning.report import write_report
-from lightning_dp.tuning.sweep import cosines
-from lightning_dp.tuning.sweep.experiment import Candidate, Experiment, StopProbe
-from lightning_dp.tuning.sweep.fingerprints import digest
-from lightning_dp.tuning.sweep.goal import Goal, Scores
-from lightning_dp.tuning.sweep.outcome import Tuning
-from lightning_dp.tuning.sweep.search import Search, most_spent
-from lightning_dp.tuning.sweep.trials import Trial, TrialLog, Trials, write_json
+from lightning_dp.tuning.search import Search, most_spent
+from lightning_dp.tuning.trials import Trial, TrialLog, Trials, write_json
 
 BEST_CONFIG = "best.yaml"
 FILES = (BEST_CONFIG, "tune.json", "report.html", "trials", "trials.json")
@@ -47,12 +47,12 @@ def sweep(
     """Run or resume a search. `config` is the LightningCLI config that the winning settings are written into."""
     epsilon = goal.epsilon or experiment.budget.epsilon
     with _claimed(folder), _quiet():
-        first_look = _FirstLook(identify)
+        setup = _SetupProbe(identify)
         cosines.rehearse(experiment)
-        experiment.observe(experiment.baseline(first_look, check_val_every_n_epoch=1))
+        experiment.observe(experiment.baseline(setup, check_val_every_n_epoch=1))
         ledger = experiment.ledger
         terms = {"goal": digest(asdict(goal)), "ledger": digest(ledger and str(ledger.path))}
-        log = TrialLog(folder, first_look.identity | terms)
+        log = TrialLog(folder, setup.identity | terms)
         if ledger and not log.private:
             _require_funds(ledger, *most_spent(goal, epsilon), delta_for(1, experiment.budget))
 
@@ -74,7 +74,7 @@ def sweep(
                 f"The baseline's `{goal.metric}` is not a finite number. Lower the learning rate if training diverges, "
                 "or give more validation data if it lacks a class."
             )
-        found = Search(goal, baseline, measure).run(experiment.start, epsilon, first_look.uses_sgd)
+        found = Search(goal, baseline, measure).run(experiment.start, epsilon, setup.uses_sgd)
         if found.curve[found.epsilon].mean is None:
             raise PrivacyError(
                 f"Private training diverges even with the best settings found ({found.settings}). The trials spent "
@@ -101,7 +101,7 @@ def _write_files(tuning: Tuning, experiment: Experiment, config: dict[str, Any],
     write_report(tuning.folder)
 
 
-class _FirstLook(L.Callback):
+class _SetupProbe(L.Callback):
     """Sees the optimizer and the data as a fit sets them up, and leaves before the first step."""
 
     def __init__(self, identify: Identify) -> None:

@@ -23,7 +23,7 @@ from lightning_dp.callbacks.base import PrivacyCallback
 from lightning_dp.callbacks.gradient_diagnostics import GradientDiagnostics
 from lightning_dp.errors import PrivacyError
 from lightning_dp.strategy import DPStrategy
-from lightning_dp.tuning.learning_rate import LearningRate, Schedule
+from lightning_dp.tuning.learning_rate import LearningRate, RateSchedule
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class Candidate:
 
     max_grad_norm: float
     learning_rate_factor: float = 1.0
-    schedule: Schedule = "own"
+    schedule: RateSchedule = "own"
 
     def __str__(self) -> str:
         return f"C = {self.max_grad_norm:g}, learning rate × {self.learning_rate_factor:g}, {self.schedule} schedule"

@@ -8,7 +8,7 @@ import lightning as L
 import torch
 from torch import Tensor
 
-from lightning_dp.tuning.sweep.experiment import Candidate, Experiment, StopProbe
+from lightning_dp.tuning.experiment import Candidate, Experiment, StopProbe
 
 _CLIP_FACTORS = (0.01, 0.1, 0.3, 1, 3, 10, 100)
 _NOISE_FACTORS = (0, 0.25, 0.5, 1, 2, 4)
@@ -22,11 +22,11 @@ Weights = dict[str, Tensor]
 
 def cosine_grid(experiment: Experiment, settings: Candidate, sigma: float) -> dict[str, Any]:
     """Each cosine is a mean over a few moments of a run with `settings`, and over draws of the noise."""
-    recorder = _Recorder()
-    experiment.observe(experiment.noiseless(settings, recorder))
+    snapshots = _WeightSnapshots()
+    experiment.observe(experiment.noiseless(settings, snapshots))
 
-    def probe(clip_norm: float) -> _Probe:
-        observer = _Probe(recorder.weights)
+    def probe(clip_norm: float) -> _GradientProbe:
+        observer = _GradientProbe(snapshots.weights)
         experiment.observe(experiment.noiseless(replace(settings, max_grad_norm=clip_norm), observer))
         return observer
 
@@ -41,7 +41,7 @@ def cosine_grid(experiment: Experiment, settings: Candidate, sigma: float) -> di
 
 def rehearse(experiment: Experiment) -> None:
     """Take one step through the private engine, so that a model which it refuses is refused at once."""
-    experiment.observe(experiment.noiseless(experiment.start, _Probe([{}])))
+    experiment.observe(experiment.noiseless(experiment.start, _GradientProbe([{}])))
 
 
 def mean_cosines(clipped: Tensor, exact: Tensor, noise: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def mean_cosines(clipped: Tensor, exact: Tensor, noise: Tensor) -> Tensor:
     return torch.stack(cosines).clamp(-1, 1).mean(dim=0)
 
 
-class _Recorder(L.Callback):
+class _WeightSnapshots(L.Callback):
     def __init__(self) -> None:
         self.weights: list[Weights] = []
 
@@ -69,7 +69,7 @@ class _Recorder(L.Callback):
             raise StopProbe
 
 
-class _Probe(L.Callback):
+class _GradientProbe(L.Callback):
     """Takes one step's gradient at each of the given weights."""
 
     def __init__(self, weights: list[Weights]) -> None:

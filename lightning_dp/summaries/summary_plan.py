@@ -12,20 +12,26 @@ import pandas as pd
 
 from lightning_dp.data.public_lists import refuse_extract
 from lightning_dp.errors import PrivacyError, require_number
+from lightning_dp.summaries.aggregation import checked_scale
 from lightning_dp.summaries.bounding import DEFAULT_BUDGET, checked_budget
+from lightning_dp.summaries.buckets import FORMAT_VERSION
+from lightning_dp.summaries.discrete_noise import (
+    DISTRIBUTIONS,
+    SMALLEST_EPSILON,
+    DiscreteNoise,
+    checked_delta,
+    epsilon_of,
+)
 from lightning_dp.summaries.keys import Keys
-from lightning_dp.summaries.layout import figure, percent, table
-from lightning_dp.summaries.noise import DISTRIBUTIONS, SMALLEST_EPSILON, Noise, checked_delta, epsilon_of
-from lightning_dp.summaries.reports import checked_scale
-from lightning_dp.summaries.results import FORMAT_VERSION
-from lightning_dp.summaries.sources import check_decimal, is_table, read_source
+from lightning_dp.summaries.table_input import check_decimal, is_table, read_source
 from lightning_dp.tables.cells import Column, read_numbers
 from lightning_dp.tables.spreadsheet import as_csv
+from lightning_dp.text import figure, percent, table
 
 SIMULATIONS = 10_000
 
 
-class Forecast(NamedTuple):
+class BucketForecast(NamedTuple):
     """For one expected total. The errors are relative to it: their mean and 95th percentile in simulated reports."""
 
     bucket: str
@@ -54,14 +60,14 @@ class SummaryPlan:
     error_95: float
     smallest_total: float
     epsilon_needed: float | None
-    buckets: list[Forecast]
+    buckets: list[BucketForecast]
 
     def to_dict(self) -> dict[str, Any]:
         settings = {field.name: getattr(self, field.name) for field in fields(self)}
         return {"version": FORMAT_VERSION, **settings, "buckets": [bucket._asdict() for bucket in self.buckets]}
 
     def to_csv(self) -> str:
-        return as_csv(pd.DataFrame(self.buckets, columns=list(Forecast._fields)))
+        return as_csv(pd.DataFrame(self.buckets, columns=list(BucketForecast._fields)))
 
     def save_chart(self, path: str | os.PathLike[str]) -> None:
         """The file's suffix chooses the format, such as .png or .svg. Needs matplotlib."""
@@ -123,11 +129,11 @@ def plan_summary(
 
     totals = {} if expected is None else _read_expected(expected, decimal)
     needed = epsilon_for(min(totals.values())) if totals else None
-    noise = Noise.checked(mechanism, needed if epsilon is None else epsilon, delta, budget)  # type: ignore[arg-type]
+    noise = DiscreteNoise.checked(mechanism, needed if epsilon is None else epsilon, delta, budget)  # type: ignore[arg-type]
     errors = np.abs(noise.sample(SIMULATIONS)) / scale  # the noise does not depend on the total, so one sample serves
     std, mean, high = noise.distribution.std / scale, float(errors.mean()), float(np.quantile(errors, 0.95))
     buckets = [
-        Forecast(key, total, std / total, mean / total, high / total, epsilon_for(total))
+        BucketForecast(key, total, std / total, mean / total, high / total, epsilon_for(total))
         for key, total in totals.items()
     ]
     return SummaryPlan(

@@ -10,8 +10,8 @@ from typing import Any
 
 from lightning_dp.cli import arguments
 from lightning_dp.cli.arguments import Commands, above_zero
-from lightning_dp.cli.errors import UsageError
 from lightning_dp.cli.output import require_new_file, require_place, write, write_paid
+from lightning_dp.cli.usage_errors import UsageError
 
 USAGE = """%(prog)s FILE --keys FILE --epsilon X [--json | --csv] [--ledger PATH] [options]
        %(prog)s --plan [--epsilon X] [--expected TOTAL ... | FILE] [--chart FILE] [options]"""
@@ -78,8 +78,8 @@ def _report(args: argparse.Namespace) -> tuple[Any, list[Any]]:
         raise UsageError("A report needs FILE, --keys FILE and --epsilon X. To plan one without data, use --plan.")
     if args.measure and len(dict(args.measure)) < len(args.measure):
         raise UsageError("--measure names one column twice.")
+    from lightning_dp.summaries.aggregation import summary_report
     from lightning_dp.summaries.keys import Keys
-    from lightning_dp.summaries.reports import summary_report
 
     keys = Keys.read(args.keys, **_given(args, ("key_column", "unit_column")))
     pairs = args.compare or []
@@ -104,7 +104,7 @@ def _plan(args: argparse.Namespace) -> Any:
     if args.chart and args.chart.suffix.lower() not in CHART_SUFFIXES:
         raise UsageError(f"--chart must end in one of {', '.join(CHART_SUFFIXES)}.")
     require_new_file("--chart", args.chart)
-    from lightning_dp.summaries.planning import plan_summary
+    from lightning_dp.summaries.summary_plan import plan_summary
 
     is_file = args.expected and len(args.expected) == 1 and Path(args.expected[0]).suffix[1:2].isalpha()
     plan = plan_summary(args.expected[0] if is_file else args.expected, **_given(args, (*FOR_BOTH, "relative_noise")))

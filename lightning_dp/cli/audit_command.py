@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lightning_dp.cli import arguments, catalogue
-from lightning_dp.cli.errors import UsageError
 from lightning_dp.cli.folder import RunFolder
 from lightning_dp.cli.output import require_room
+from lightning_dp.cli.usage_errors import UsageError
 
 if TYPE_CHECKING:
     from lightning_dp.auditing import AuditResult
@@ -59,8 +59,8 @@ def _run_audit(config: Path, args: argparse.Namespace) -> "tuple[AuditResult, di
     from lightning_dp.auditing import audit
     from lightning_dp.cli.config import RecipeCLI
     from lightning_dp.cli.processes import leave_group
-    from lightning_dp.cli.progress import quiet_lightning
-    from lightning_dp.tuning.report.settings import settings_of
+    from lightning_dp.cli.terminal import quiet_lightning
+    from lightning_dp.tuning.report.shown_settings import settings_of
 
     privacy = replace(arguments.privacy_options(args), ledger=None)
     notes = sys.stdout if "--print_config" in args.unknown else sys.stderr
@@ -74,7 +74,7 @@ def _run_audit(config: Path, args: argparse.Namespace) -> "tuple[AuditResult, di
 def _save(text: str, out: Path) -> None:
     from lightning_dp.files import replacing
     from lightning_dp.tuning.report import write_report
-    from lightning_dp.tuning.report.sources import read_folder
+    from lightning_dp.tuning.report.evidence import read_folder
 
     out.mkdir(parents=True, exist_ok=True)
     with replacing(out / "audit.json") as partial:

@@ -10,17 +10,17 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_dp.cli.checkpoints import (
+from lightning_dp.cli.config import RecipeCLI
+from lightning_dp.cli.folder import RunFolder, claim_folder
+from lightning_dp.cli.privacy_options import PrivacyOptions
+from lightning_dp.cli.processes import evaluator, leave_group, refuse_spawning
+from lightning_dp.cli.run_checkpoints import (
     SaveStart,
     check_resumable,
     refuse_replacing_private_model,
     require_room_for_checkpoints,
 )
-from lightning_dp.cli.config import RecipeCLI
-from lightning_dp.cli.folder import RunFolder, claim_folder
-from lightning_dp.cli.privacy_options import PrivacyOptions
-from lightning_dp.cli.processes import evaluator, leave_group, refuse_spawning
-from lightning_dp.cli.progress import quiet_lightning
+from lightning_dp.cli.terminal import quiet_lightning
 from lightning_dp.files import replacing
 from lightning_dp.strategy.base import PrivateStrategy
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from lightning_dp.cli.errors import UsageError
 from lightning_dp.cli.output import require_new_file, write
 from lightning_dp.cli.saved_model import load_model
+from lightning_dp.cli.usage_errors import UsageError
 from lightning_dp.tables.spreadsheet import as_csv
 
 SYNTHETIC = "This model was trained on synthetic data, so its predictions say nothing about real records."

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from lightning_dp.errors import PrivacyError
 from lightning_dp.tuning.report.audit_record import Audit, read_audit
-from lightning_dp.tuning.report.files import read_if_present
+from lightning_dp.tuning.report.fields import read_if_present
 from lightning_dp.tuning.report.guarantee import Guarantee, read_guarantee
 from lightning_dp.tuning.report.history import History, read_history
-from lightning_dp.tuning.report.settings import read_settings
+from lightning_dp.tuning.report.shown_settings import read_settings
 from lightning_dp.tuning.report.sweep_record import Sweep, read_sweep
 
 _KNOWN_FILES = ("result.json", "metrics.csv", "last.ckpt", "tune.json", "audit.json")
@@ -29,7 +29,7 @@ class RunRecord:
     tests_on_protected_units: bool
 
 
-class Sources(NamedTuple):
+class Evidence(NamedTuple):
     run: RunRecord | None
     sweep: Sweep | None
     audit: Audit | None
@@ -48,19 +48,19 @@ class Sources(NamedTuple):
         return f"The audit in this folder is of other training than this run. In the audit, {listed}."
 
 
-def read_folder(folder: Path) -> Sources:
+def read_folder(folder: Path) -> Evidence:
     if not folder.is_dir():
         raise PrivacyError(f"{folder} is not a folder. Give the one that `run`, `tune` or a CSVLogger wrote to.")
     sweep, audit = read_if_present(folder / "tune.json", read_sweep), read_if_present(folder / "audit.json", read_audit)
     if sweep and sweep.best_run:
-        sources = Sources(_run(sweep.best_run, folder / "best.yaml"), sweep, audit)
+        evidence = Evidence(_run(sweep.best_run, folder / "best.yaml"), sweep, audit)
     else:
-        sources = Sources(_run(folder, folder / "config.yaml"), sweep, audit)
-    if not any(sources):
+        evidence = Evidence(_run(folder, folder / "config.yaml"), sweep, audit)
+    if not any(evidence):
         inside = sorted(path.parent for depth in ("*", "*/*") for path in folder.glob(f"{depth}/metrics.csv"))
         hint = f"Did you mean {inside[-1]}?" if inside else "Give a folder that `run`, `tune` or a CSVLogger wrote."
         raise PrivacyError(f"{folder} holds none of {', '.join(_KNOWN_FILES)}. {hint}")
-    return sources
+    return evidence
 
 
 def _run(folder: Path, config: Path) -> RunRecord | None:
