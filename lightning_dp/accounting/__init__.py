@@ -8,13 +8,16 @@ from lightning_dp.accounting.accountants import ACCOUNTANTS
 from lightning_dp.accounting.budget import Budget, Phase
 from lightning_dp.accounting.checkpoint import CHECKPOINT_KEY
 from lightning_dp.accounting.ledger import Ledger, PrivacyReport
+from lightning_dp.accounting.own_accountant import Accountant
 from lightning_dp.accounting.plan import Plan
+from lightning_dp.accounting.receipts import Receipt
 from lightning_dp.accounting.schedule import Decay, Schedule
 from lightning_dp.accounting.side_releases import Mean, Request
 
 __all__ = [
     "ACCOUNTANTS",
     "CHECKPOINT_KEY",
+    "Accountant",
     "Budget",
     "Decay",
     "Ledger",
@@ -22,6 +25,7 @@ __all__ = [
     "Phase",
     "Plan",
     "PrivacyReport",
+    "Receipt",
     "Request",
     "Schedule",
 ]

@@ -13,14 +13,16 @@ from lightning_dp.accounting.budget import Budget, delta_for, rounded_up
 from lightning_dp.accounting.calibration import single_release_sigma
 from lightning_dp.accounting.checkpoint import journal_beside, stored_ledger
 from lightning_dp.accounting.earlier_runs import EarlierRun, merged, refuse_other_units, spent_by
-from lightning_dp.accounting.ledger_format import FORMAT_VERSION, read_fields
+from lightning_dp.accounting.ledger_format import FORMAT, read_fields
+from lightning_dp.accounting.own_accountant import accountant_name
 from lightning_dp.accounting.plan import CHANGING_SIGMA, Plan, counted
 from lightning_dp.accounting.planning import MOST_BANDS, calibrated, continued, started, with_best_bands
+from lightning_dp.accounting.receipts import Receipt
 from lightning_dp.accounting.run import Run
-from lightning_dp.accounting.schedule import Decay, Schedule
+from lightning_dp.accounting.schedule import Decay, Schedule, ScheduleFunction, tabulated
 from lightning_dp.accounting.side_releases import CLIP_NORM, MEAN, Mean, Request, Series
 from lightning_dp.accounting.statement import PrivacyStatement
-from lightning_dp.errors import PrivacyError, require_choice, require_integer, require_number
+from lightning_dp.errors import PrivacyError, require_integer, require_number
 
 
 def _random_id() -> str:
@@ -73,6 +75,10 @@ class Ledger:
     #: Whether these weights were picked, or the run was stopped, by looking at results.
     is_chosen: bool = False
 
+    def __post_init__(self) -> None:
+        #: How many releases of each series have had their receipt. A fit gets those that its own steps pay for.
+        self._claimed: dict[str, int] | None = None
+
     def plan_training(
         self,
         *,
@@ -88,6 +94,7 @@ class Ledger:
         bands: int | Literal["auto"] = 1,
         most_bands: int = MOST_BANDS,
         requests: Sequence[Request] = (),
+        schedule: ScheduleFunction | None = None,
     ) -> Plan:
         """Allow up to `steps` further steps (None: no limit), as far as the budget goes.
 
@@ -99,16 +106,18 @@ class Ledger:
             noise_multiplier = require_number("noise_multiplier", noise_multiplier, at_least=0)
         stored, budget = self.plan if self.steps else None, budget or self._budget
         phased = budget.phased_epochs * steps_per_epoch if budget else 0
-        _refuse_pairings(noise_multiplier, decay, bool(phased), bands)
+        _refuse_pairings(noise_multiplier, bool(decay or schedule), bool(phased), bands)
+        if stored and schedule and not stored.schedule.curve:
+            raise PrivacyError("This run began with no `NoiseSchedule`. Leave it out, or start a new run.")
+        length = self.steps if stored else phased or wanted
+        curve = tabulated(schedule, length) if schedule and not stored else ()
         draft = Plan(
             units=require_integer("units", units, at_least=1),
             unit=unit,
             batch_size=require_integer("batch_size", batch_size, at_least=1),
             budget=budget,
             accountant=accountant,
-            schedule=Schedule(
-                noise_multiplier or 0.0, decay, steps_per_epoch, self.steps if stored else phased or wanted
-            ),
+            schedule=Schedule(noise_multiplier or 0.0, decay, steps_per_epoch, length, curve=curve),
             means=self._mean_sigmas,
             first_step=self.steps,
             wanted_step=wanted,
@@ -116,6 +125,7 @@ class Ledger:
             bands=(stored.bands if stored else 1) if bands == "auto" else require_integer("bands", bands, at_least=1),
         )
         refuse_other_units(draft.unit, self.earlier_runs)
+        self._claimed = {series.request.name: series.paid_for(self.steps) for series in stored.series} if stored else {}
         if stored:
             _refuse_new_requests(requests, stored)
             plan = continued(draft, stored, noise_multiplier)
@@ -144,15 +154,35 @@ class Ledger:
             series.append(Series(request, together * math.sqrt(steps // interval), interval))
         return replace(draft, series=tuple(series))
 
-    def book_step(self) -> float:
-        """Count one step, and return the σ that it must use."""
+    def book_step(self) -> Receipt:
+        """Count one step. The receipt is the σ that it must use."""
         if self.plan is None:
             raise PrivacyError("No training has been planned, so no step can be taken. Train through `Trainer.fit`.")
         if self.plan.last_step is not None and self.steps >= self.plan.last_step:
             why = f"would overspend the budget of {self.plan.budget}" if self.plan.halts_early else "was not planned"
             raise PrivacyError(f"Step {self.steps + 1:,} {why}. To train on, call `fit` again with room for it.")
         self.steps += 1
-        return self.plan.schedule.sigma(self.steps - 1)
+        return Receipt(self.plan.schedule.sigma(self.steps - 1))
+
+    def is_due(self, name: str) -> bool:
+        """Whether the steps so far have paid for one more release of that request, such as a private metric's."""
+        series = self._series(name)
+        return (
+            series is not None
+            and self._claimed is not None
+            and series.paid_for(self.steps) > self._claimed.get(name, 0)
+        )
+
+    def claim(self, name: str) -> Receipt:
+        """The receipt for that release. No step is taken twice, so no release is made twice either."""
+        series = self._series(name)
+        if series is None or self._claimed is None or not self.is_due(name):
+            raise PrivacyError(f"No release of `{name}` is paid for at step {self.steps:,}.")
+        self._claimed[name] = series.paid_for(self.steps)
+        return Receipt(series.sigma)
+
+    def _series(self, name: str) -> Series | None:
+        return next((series for series in self.plan.series if series.request.name == name), None) if self.plan else None
 
     def mean_noise_multiplier(
         self, *, share: float, units: int, budget: Budget | None, noise_multiplier: float | None, accountant: str
@@ -160,7 +190,7 @@ class Ledger:
         """The σ of a private mean that takes `share` of the budget's μ² = 1/σ². Such shares add up to 1."""
         share = require_number("budget_share", share, above=0, at_most=1)
         units = require_integer("units", units, at_least=1)
-        require_choice("accountant", accountant, ACCOUNTANTS)
+        accountant = accountant_name(accountant)
         budget = budget or self._budget
         if budget is not None:
             whole = single_release_sigma(accountant, budget.spendable, delta_for(units, budget))
@@ -177,7 +207,7 @@ class Ledger:
 
     def book_mean(
         self, sigma: float, *, units: int, budget: Budget | None, accountant: str, purpose: str = MEAN
-    ) -> None:
+    ) -> Receipt:
         """Count one private mean. The plan did not allow for it, so training must be planned again."""
         budget = budget or self._budget
         booked = replace(self, means=[*self.means, Mean(_random_id(), sigma, units, budget, accountant, purpose)])
@@ -191,6 +221,7 @@ class Ledger:
                 "Lower its `budget_share`, or raise `epsilon`."
             )
         self.means, self.plan, self.replaced_epsilon = booked.means, booked.plan, self._begun_epsilon(self.delta)
+        return Receipt(sigma)
 
     def epsilon(self) -> float:
         """An upper bound on the ε of everything booked."""
@@ -226,7 +257,7 @@ class Ledger:
             sample_rate=plan.sample_rate if plan else 0.0,
             unit=self.unit or next((run.unit for run in self.earlier_runs if run.unit), "row"),
             units=terms.units if terms else 0,
-            accountant=self._run.accountant,
+            accountant=str(self._run.accountant),
             noise_multiplier=plan.schedule.first_sigma if plan else None,
             planned_epsilon=earlier_epsilon + planned,
             final_noise_multiplier=plan.schedule.sigma(max(0, self.steps - 1)) if plan else None,
@@ -281,7 +312,8 @@ class Ledger:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain Python types only, so that a checkpoint loads with `weights_only=True`."""
-        state: dict[str, Any] = asdict(self) | {"version": FORMAT_VERSION, "caveats": sorted(self.caveats)}
+        state = asdict(self, dict_factory=lambda items: {k: str(v) if isinstance(v, str) else v for k, v in items})
+        state = FORMAT.stamp(state | {"caveats": sorted(self.caveats)})
         if self.plan is not None:
             del state["plan"]["means"]  # always those of the ledger
         return state
@@ -347,8 +379,8 @@ class Ledger:
         return self.plan and self.plan.mechanism
 
 
-def _refuse_pairings(noise_multiplier: float | None, decay: Decay | None, phased: bool, bands: int | str) -> None:
-    if bands != 1 and (decay or phased):
+def _refuse_pairings(noise_multiplier: float | None, varies: bool, phased: bool, bands: int | str) -> None:
+    if bands != 1 and (varies or phased):
         raise PrivacyError(CHANGING_SIGMA)
     if noise_multiplier is not None and phased:
         raise PrivacyError("Each of the `phases` has its σ calibrated to its ε. Leave `noise_multiplier` out.")

@@ -9,30 +9,12 @@ from lightning_dp.accounting.earlier_runs import EarlierRun
 from lightning_dp.accounting.plan import Plan
 from lightning_dp.accounting.schedule import Decay, Schedule
 from lightning_dp.accounting.side_releases import MEAN, Mean, Request, Series
-from lightning_dp.errors import PrivacyError, require_choice, require_integer, require_number
-
-FORMAT_VERSION = 3
+from lightning_dp.errors import require_choice, require_integer, require_number
+from lightning_dp.files import Format
 
 
 def read_fields(state: Any) -> dict[str, Any]:
-    version = state.get("version") if isinstance(state, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise PrivacyError(
-            f"This privacy ledger has format {version}, and this lightning-dp reads up to {FORMAT_VERSION}. "
-            "Upgrade lightning-dp."
-        )
-    try:
-        require_choice("version", version, (1, 2, FORMAT_VERSION))
-        if version == 1:
-            state = _from_version_1(state)
-        if version in (1, 2):
-            state = _from_version_2(state)
-        return _fields(state)
-    except (KeyError, TypeError, ValueError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise PrivacyError(
-            f"The privacy ledger is damaged ({cause}), so what the run has spent is unknown. Use an intact checkpoint."
-        ) from error
+    return FORMAT.load(state, _fields, "The privacy ledger")
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
@@ -50,8 +32,17 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
-    """It knew of no earlier run or plan."""
+    """It knew of no earlier run or plan, and had no curves."""
+    state = copy.deepcopy(state)
+    schedule = state["plan"] and state["plan"]["schedule"]
+    while schedule is not None:
+        schedule["curve"], schedule = [], schedule["then"]
     return state | {"earlier_runs": [], "replaced_epsilon": 0.0, "is_chosen": False}
+
+
+FORMAT = Format(
+    3, "What the run has spent is unknown. Use an intact checkpoint.", {1: _from_version_1, 2: _from_version_2}
+)
 
 
 def _fields(state: dict[str, Any]) -> dict[str, Any]:
@@ -94,7 +85,7 @@ def _plan(values: Any, means: list[Mean]) -> Plan:
 
 def _schedule(values: Any) -> Schedule:
     then = None if values["then"] is None else _schedule(values["then"])
-    return _exactly(Schedule, values, decay=_optional(Decay, values["decay"]), then=then)
+    return _exactly(Schedule, values, decay=_optional(Decay, values["decay"]), then=then, curve=tuple(values["curve"]))
 
 
 def _optional(kind: type, values: Any) -> Any:

@@ -2,22 +2,25 @@
 
 from dataclasses import dataclass
 
-from lightning_dp.accounting.accountants import ACCOUNTANTS
 from lightning_dp.accounting.budget import Budget, delta_for, rounded_up
+from lightning_dp.accounting.own_accountant import accountant_name
 from lightning_dp.accounting.run import Run
 from lightning_dp.accounting.schedule import Schedule
 from lightning_dp.accounting.side_releases import Series
-from lightning_dp.errors import PrivacyError, require_choice, require_integer
+from lightning_dp.errors import PrivacyError, require_integer
 
 CHANGING_SIGMA = (
-    "No proof covers correlated noise whose σ changes, as it does with `NoiseDecay` or `phases`. "
+    "No proof covers correlated noise whose σ changes, as it does with `NoiseDecay`, `NoiseSchedule` or `phases`. "
     "Use `bands=1`, or a constant σ."
 )
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Made by `Ledger.plan_training`. Step counts are the ledger's, so they include earlier fits."""
+    """The numbers from which both the training and its ε follow. Made by `Ledger.plan_training`.
+
+    Step counts are the ledger's, so they include earlier fits.
+    """
 
     units: int
     unit: str
@@ -42,10 +45,10 @@ class Plan:
         for name in ("wanted_step", "last_step"):
             if getattr(self, name) is not None:
                 require_integer(name, getattr(self, name), at_least=0)
-        require_choice("accountant", self.accountant, ACCOUNTANTS)
+        object.__setattr__(self, "accountant", accountant_name(self.accountant))
         if not isinstance(self.unit, str) or not self.unit:
             raise PrivacyError(f"`unit` must be a name such as 'row' or 'patient', but is {self.unit!r}.")
-        if self.bands > 1 and (self.schedule.decay or self.schedule.then):
+        if self.bands > 1 and not self.schedule.is_constant:
             raise PrivacyError(CHANGING_SIGMA)
         if self.bands > self.most_bands:
             raise PrivacyError(
@@ -85,6 +88,7 @@ class Plan:
             self.sample_rate,
             self.budget,
             self.schedule.decay,
+            self.schedule.curve,
             length,
             self.bands,
             self.series,
@@ -132,4 +136,4 @@ def counted(number: int, noun: str) -> str:
 def describe_change(first: float, last: float, phases: int) -> str:
     if phases > 1:
         return f" at first and {last:.4g} at last, in {phases} phases"
-    return f" falling to {last:.4g}" if last < first else ""
+    return "" if last == first else f" {'falling' if last < first else 'rising'} to {last:.4g}"

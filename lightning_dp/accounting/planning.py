@@ -5,7 +5,6 @@ from dataclasses import replace
 from lightning_dp.accounting.budget import Budget, Phase, rounded_up
 from lightning_dp.accounting.calibration import MOST_STEPS, calibrate, last_affordable
 from lightning_dp.accounting.plan import Plan, counted
-from lightning_dp.accounting.schedule import Schedule
 from lightning_dp.errors import PrivacyError
 
 #: The most bands that are chosen automatically. Each keeps one more copy of the gradient in memory.
@@ -53,7 +52,7 @@ def _calibrated_by_phase(draft: Plan, budget: Budget) -> Plan:
     plan, end, epsilon = draft, 0, 0.0
     for number, phase in enumerate(budget.phases, 1):
         steps = phase.epochs * draft.schedule.steps_per_epoch
-        own = Schedule(1.0, draft.schedule.decay, draft.schedule.steps_per_epoch, steps)
+        own = draft.schedule.phase_from(end, steps)
         plan = replace(plan, schedule=plan.schedule.followed_by(own) if end else own)
         end, epsilon = end + steps, min(epsilon + phase.epsilon, budget.spendable)
         if (run := calibrate(plan.run, end, epsilon)) is None:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
-from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, rdp
+from dp_accounting import DpEvent, GaussianDpEvent, PoissonSampledDpEvent, rdp
 from dp_accounting.pld import pld_pmf
 from scipy.special import ndtri
 
@@ -61,6 +61,10 @@ def rdp_epsilon(releases: tuple[Releases, ...], delta: float) -> float:
     """An upper bound from Rényi divergences. Looser, but it always answers."""
     divergences = sum(times * _divergences(sigma, rate) for sigma, rate, times in releases)
     return float(rdp.compute_epsilon(_ORDERS, divergences, delta)[0])
+
+
+def as_event(sigma: float, rate: float) -> DpEvent:
+    return GaussianDpEvent(sigma) if rate == 1 else PoissonSampledDpEvent(rate, GaussianDpEvent(sigma))
 
 
 @functools.lru_cache(maxsize=64)

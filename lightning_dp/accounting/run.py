@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from lightning_dp.accounting.accountants import PRV_ERROR, Bound, bound
 from lightning_dp.accounting.gaussian import Releases
+from lightning_dp.accounting.own_accountant import OwnAccountant
 from lightning_dp.accounting.schedule import Schedule
 from lightning_dp.accounting.side_releases import Series
 
-_STAND_INS = {"prv": ("pld", "rdp"), "pld": ("rdp",), "rdp": ()}
+# Where one accountant cannot answer, the next does.
+_IN_TURN = {"prv": ("prv", "pld", "rdp"), "pld": ("pld", "rdp"), "rdp": ("rdp",)}
 # How far log σ may fall within one level. A level costs PLD a tenth of what it costs the others.
 _LEVEL_WIDTHS = {"pld": 0.002, "rdp": 0.02, "prv": 0.02}
 _ESTIMATE_WIDTH = 0.06
@@ -30,36 +32,40 @@ class Run:
 
     def spent(self, steps: int) -> Bound:
         """An upper bound on the ε of the means and the first `steps` steps."""
-        horizon = self._horizon_for(steps)
-        for accountant in (self.accountant, *_STAND_INS[self.accountant]):
-            levels = self.schedule.levels(horizon, _LEVEL_WIDTHS[accountant])
-            answer = bound(accountant, self._releases(levels, steps), self._releases(levels, horizon), self.delta)
-            if answer is not None:
-                return answer
-        raise AssertionError("RDP always answers")
+        horizon, answer = self._horizon_for(steps), None
+        for accountant in _IN_TURN[self._built_in]:
+            taken, planned = (self._releases(count, horizon, _LEVEL_WIDTHS[accountant]) for count in (steps, horizon))
+            if answer := bound(accountant, taken, planned, self.delta):
+                break
+        assert answer is not None, "RDP always answers"
+        if isinstance(self.accountant, OwnAccountant) and 0 < answer.epsilon < math.inf:
+            own = self.accountant.epsilon(self._releases(steps, horizon, _LEVEL_WIDTHS["rdp"]), self.delta)
+            return Bound(own, str(self.accountant)) if own >= answer.epsilon else answer
+        return answer
 
     def releases(self, steps: int) -> tuple[Releases, ...]:
         """What `spent` charges for."""
-        return self._releases(self.schedule.levels(self._horizon_for(steps), _LEVEL_WIDTHS[self.accountant]), steps)
+        return self._releases(steps, self._horizon_for(steps), _LEVEL_WIDTHS[self._built_in])
 
     def estimate(self, steps: int) -> float:
         """A quick guess at `spent`, for a search to start from. It is not a bound, and is never reported."""
-        sigma = self.schedule.sigma
         releases = self._side_releases(steps) + tuple(
-            self._training(math.sqrt(sigma(level[0])) * math.sqrt(sigma(level[-1])), len(level))
-            for level in self.schedule.levels(steps, _ESTIMATE_WIDTH)
+            self._training(math.sqrt(most) * math.sqrt(least), count)
+            for least, most, count in self.schedule.levels(steps, steps, _ESTIMATE_WIDTH)
         )
         answer = None if self.accountant == "rdp" else bound("pld", releases, releases, self.delta)
         answer = answer or bound("rdp", releases, releases, self.delta)
         assert answer is not None
         return answer.epsilon + (PRV_ERROR if self.accountant == "prv" else 0)
 
-    def _releases(self, levels: list[range], steps: int) -> tuple[Releases, ...]:
-        # σ never rises in a level, so its last is the smallest, and charging that to every step can only overstate ε.
-        taken = (range(level.start, min(level.stop, steps)) for level in levels)
-        return self._side_releases(steps) + tuple(
-            self._training(self.schedule.sigma(level[-1]), len(level)) for level in taken if level
-        )
+    @property
+    def _built_in(self) -> str:
+        """PLD checks the user's own accountant, and answers alone for a stored ledger, which has only its name."""
+        return self.accountant if self.accountant in _IN_TURN else "pld"
+
+    def _releases(self, steps: int, horizon: int, width: float) -> tuple[Releases, ...]:
+        levels = self.schedule.levels(steps, horizon, width)
+        return self._side_releases(steps) + tuple(self._training(level.least_sigma, level.steps) for level in levels)
 
     def _training(self, sigma: float, steps: int) -> Releases:
         cycles = -(-(steps + self.skipped_steps) // self.bands)

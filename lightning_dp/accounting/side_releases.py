@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from lightning_dp.accounting.accountants import ACCOUNTANTS
 from lightning_dp.accounting.budget import Budget
+from lightning_dp.accounting.own_accountant import accountant_name
 from lightning_dp.errors import PrivacyError, require_choice, require_integer, require_number
 
 MEAN, CLIP_NORM = PURPOSES = ("mean", "clip norm")
@@ -23,7 +23,7 @@ class Mean:
     def __post_init__(self) -> None:
         object.__setattr__(self, "sigma", require_number("sigma", self.sigma, at_least=0))
         object.__setattr__(self, "units", require_integer("units", self.units, at_least=1))
-        require_choice("accountant", self.accountant, ACCOUNTANTS)
+        object.__setattr__(self, "accountant", accountant_name(self.accountant))
         require_choice("purpose", self.purpose, PURPOSES)
 
 

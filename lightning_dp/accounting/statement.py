@@ -88,8 +88,10 @@ class PrivacyStatement:
         if self.earlier_runs:
             runs, epsilon = counted(self.earlier_runs, "run"), rounded_up(self.earlier_epsilon)
             yield "Earlier", f"{runs} of these weights on the same people, at ε = {epsilon}, included in ε and δ."
-        stand_in = "" if self.answered_by == self.accountant else f", as {self.accountant.upper()} could not answer"
-        yield "Accountant", f"{_ACCOUNTANTS[self.answered_by]}{stand_in}. ε is an upper bound."
+        asked = self.accountant.upper() if self.accountant in _ACCOUNTANTS else f"the {self.accountant}"
+        stand_in = "" if self.answered_by == self.accountant else f", as {asked} could not answer"
+        method = _ACCOUNTANTS.get(self.answered_by, f"The {self.answered_by}, checked against PLD")
+        yield "Accountant", f"{method}{stand_in}. ε is an upper bound."
         if self.is_chosen:
             yield "Selection", "these weights were chosen by looking at results, so ε is that of the whole plan."
         elif self.steps and self.planned_epsilon > self.epsilon:

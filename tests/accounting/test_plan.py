@@ -32,7 +32,7 @@ def test_a_final_ratio_is_reached_and_then_held(interval):
 @quick
 @given(decay=decays, planned_steps=st.integers(0, 5000), steps=st.integers(0, 10**4))
 def test_levels_cover_every_step_once(decay, planned_steps, steps):
-    levels = Schedule(1.0, decay, 7, planned_steps).levels(steps, 0.002)
+    levels = Schedule(1.0, decay, 7, planned_steps).spans(steps, 0.002)
     assert [step for level in levels for step in level] == list(range(steps))
     assert len(levels) < 700
 
