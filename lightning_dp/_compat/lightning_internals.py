@@ -1,93 +1,151 @@
-"""Every private Lightning interface that the strategy needs, kept in one place and under test."""
+"""The private interfaces of Lightning's Trainer and loops."""
 
 import contextlib
-import inspect
 import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.loops.fit_loop import _FitLoop
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from lightning.pytorch.trainer.connectors import data_connector
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+from lightning.pytorch.trainer.states import RunningStage, TrainerStatus
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_dp._compat.torch_internals import replaced
+from lightning_dp._compat.call_stack import callers_variable, running_calls
+from lightning_dp._compat.patching import missing, replaced, require
 
-
-def _callers_argument(function: str, argument: str) -> Any:
-    """Lightning knows a few things that it does not pass to a strategy in time. Read them where they are."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        in_lightning = frame.f_globals.get("__name__", "").startswith("lightning.pytorch.")
-        if in_lightning and frame.f_code.co_name == function and argument in frame.f_locals:
-            return frame.f_locals[argument]
-        frame = frame.f_back
-    return None
+#: Attributes in which a LightningModule keeps Lightning's own records, and none of the user's settings.
+MODULE_RECORDS = frozenset({"_trainer", "_hparams_initial", "_metric_attributes"})
 
 
 def is_processing_train_loader() -> bool:
-    """`trainer.training` can be false while the train loader is set up."""
-    return _callers_argument("_process_dataloader", "stage") == RunningStage.TRAINING
+    """In `Strategy.process_dataloader`. `trainer.training` does not tell, since any hook may set up the loader."""
+    return callers_variable(data_connector, "_process_dataloader", "stage") == RunningStage.TRAINING
 
 
 def train_loader_before_sampler_injection() -> Any:
     """Under DDP, Lightning has by now swapped in a sampler that pads the shards and hides the user's."""
-    return _callers_argument("setup_data", "dl")
+    return callers_variable(_FitLoop, "setup_data", "dl")
+
+
+def set_up_train_loader(trainer: Trainer) -> None:
+    """Ask for the train loader now, if Lightning has not yet."""
+    trainer.fit_loop.setup_data()
+
+
+def requested_validation_loaders(trainer: Trainer) -> Any:
+    """Whatever `val_dataloader` returns, or an empty list. Lightning does not keep it."""
+    source = trainer.fit_loop.epoch_loop.val_loop._data_source
+    return source.dataloader() if source.is_defined() else []
 
 
 def validation_loaders_as_given(trainer: Trainer) -> list[Any]:
     """Lightning's own are padded across processes, and are not made without a `validation_step`."""
-    source = trainer.fit_loop.epoch_loop.val_loop._data_source
-    loaders = source.dataloader() if source.is_defined() else []
+    loaders = requested_validation_loaders(trainer)
     loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
     return list(loaders) if isinstance(loaders, list | tuple) else [loaders]
 
 
 def wrap_launch(strategy: Any, wrapper: Callable[..., Any]) -> None:
-    strategy._launcher.launch = partial(wrapper, strategy._launcher.launch)
+    strategy.launcher.launch = partial(wrapper, strategy.launcher.launch)
+
+
+def spawns_processes(strategy: Strategy) -> bool:
+    """Whether it spawns or forks its processes, and does not run the script again for each."""
+    return isinstance(strategy, DDPStrategy) and strategy._start_method != "popen"
+
+
+def set_root_device(strategy: SingleDeviceStrategy, device: Any) -> None:
+    require(strategy, "_root_device")
+    strategy._root_device = device
 
 
 def requeue_signal(trainer: Trainer) -> int | None:
+    """Only a SLURM environment has one."""
     return getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
 
 
 def devices_were_chosen() -> bool:
-    return _callers_argument("__init__", "devices") != "auto"
-
-
-def checkpoint_to_restore(trainer: Trainer) -> Any:
-    """Already in `setup` hooks, which run before Lightning sets `trainer.ckpt_path`."""
-    if is_running(trainer):
-        return _callers_argument("_run", "ckpt_path")
-    return trainer.ckpt_path if trainer._checkpoint_connector._user_managed else None
-
-
-def loads_weights_only() -> bool | None:
-    return _callers_argument("_run", "weights_only")
+    """While a Trainer is being made. By the time that it tells the strategy, it has turned "auto" into a list."""
+    return all(call["devices"] != "auto" for call in running_calls(_AcceleratorConnector, "__init__", "devices"))
 
 
 def is_running(trainer: Trainer) -> bool:
-    return _callers_argument("_run", "self") is trainer
+    return trainer.state.status == TrainerStatus.RUNNING
 
 
 def is_running_everywhere(trainer: Trainer) -> bool:
     """`prepare_data` runs in one process of each node only."""
-    return is_running(trainer) and _callers_argument("prepare_data", "self") is None
+    return is_running(trainer) and not list(running_calls(data_connector._DataConnector, "prepare_data"))
+
+
+def checkpoint_to_restore(trainer: Trainer) -> Any:
+    """Already in `setup` hooks, which run before Lightning sets `trainer.ckpt_path`."""
+    if not is_running(trainer):
+        return trainer.ckpt_path if trainer._checkpoint_connector._user_managed else None
+    for call in running_calls(Trainer, "_run", "self", "ckpt_path"):
+        if call["self"] is trainer:
+            return call["ckpt_path"]
+    raise missing("a call from `Trainer._run` while the Trainer runs")
+
+
+def loads_weights_only() -> bool | None:
+    """The `weights_only` that the running Trainer was given. If none is running, Lightning's default of None."""
+    return next((call["weights_only"] for call in running_calls(Trainer, "_run", "weights_only")), None)
+
+
+def datamodule(trainer: Trainer) -> LightningDataModule | None:
+    """The Trainer's type declares neither this attribute nor the next two."""
+    return vars(trainer)["datamodule"]
+
+
+def callbacks(trainer: Trainer) -> list[Callback]:
+    return vars(trainer)["callbacks"]
+
+
+def is_fast_dev_run(trainer: Trainer) -> bool:
+    return bool(vars(trainer)["fast_dev_run"])
+
+
+def monitors(trainer: Trainer) -> list[tuple[Any, str]]:
+    """Each callback or scheduler config that waits for a logged value, with that value's name."""
+    watchers = (*callbacks(trainer), *trainer.lr_scheduler_configs)
+    return [(watcher, name) for watcher in watchers if isinstance(name := getattr(watcher, "monitor", None), str)]
+
+
+def with_trainer(module: LightningModule, trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """For a while, this is the module's `trainer`. The public setter would also change its submodules."""
+    return replaced(module, "_trainer", trainer)
+
+
+def set_root_folder(trainer: Trainer, folder: str) -> None:
+    require(trainer, "_default_root_dir")
+    trainer._default_root_dir = folder
+
+
+def copy_progress(source: Trainer, target: Trainer) -> None:
+    """Give `target` the epoch and step that `source` has reached."""
+    require(target.fit_loop, "epoch_progress")
+    target.fit_loop.epoch_progress = source.fit_loop.epoch_progress
+    target.fit_loop.epoch_loop.on_load_checkpoint(source.fit_loop.epoch_loop.on_save_checkpoint())
+
+
+def uses_inference_mode(trainer: Trainer) -> bool:
+    return trainer.test_loop.inference_mode
 
 
 def batch_hook(trainer: Trainer, name: str) -> Callable[..., Any] | None:
     """The user's batch-transfer hook of that name, on the data module or the model."""
-    owners = (trainer.datamodule, trainer.lightning_module)  # type: ignore[attr-defined]
+    owners = (datamodule(trainer), trainer.lightning_module)
     return next((getattr(owner, name) for owner in owners if is_overridden(name, owner)), None)
-
-
-def callbacks(trainer: Trainer) -> list[Callback]:
-    """The Trainer's own list, which its type does not declare."""
-    return vars(trainer)["callbacks"]
 
 
 def spare_from_batch_hook(module: LightningModule, spared: object) -> None:
     """Lightning is about to call `on_before_batch_transfer` itself. It has to run on each example alone instead."""
+    require(module, "_on_before_batch_transfer")
 
     def hook(batch: Any, dataloader_idx: int = 0) -> Any:
         del vars(module)["_on_before_batch_transfer"]
@@ -146,16 +204,7 @@ def stop_regardless_of_minimums(trainer: Trainer, until: contextlib.ExitStack) -
     trainer.should_stop = True
 
 
-def training_log(trainer: Trainer) -> Any:
-    """What `self.log` calls in every training hook end in: `.log(hook, name, value, ...)`."""
-    return trainer.fit_loop.epoch_loop._results
-
-
 def latest_metrics(trainer: Trainer) -> list[dict[str, Any]]:
     """The dicts behind `callback_metrics`, `logged_metrics` and `progress_bar_metrics`."""
     connector = trainer._logger_connector
     return [connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics]
-
-
-def with_loggers(trainer: Trainer, loggers: list[Any]) -> contextlib.AbstractContextManager[None]:
-    return replaced(trainer, "_loggers", loggers)

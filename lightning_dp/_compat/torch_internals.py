@@ -1,4 +1,4 @@
-"""Every private torch interface that the engine needs, kept in one place and under test."""
+"""The private interfaces of torch, and patches of it."""
 
 import contextlib
 import sys
@@ -10,13 +10,31 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch._C import _functorch
+from torch.autograd.graph import GradientEdge, Node
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import _reduction
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from lightning_dp._compat.patching import missing, replaced, require
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map", "tree_map_only"]
 
 functorch: Any = _functorch
+_nodes: Any = vars(torch._C)["_functions"]
+
+#: The base of every BatchNorm layer, and the base that those share with InstanceNorm.
+BatchNormBase = _BatchNorm
+NormBase = _NormBase
+#: The attributes in which a module keeps its weights, buffers and submodules, and those with its forward hooks.
+MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+for _name in MODULE_REGISTRIES + FORWARD_HOOKS:
+    require(torch.nn.Module(), _name)
+
+_FAMILIES = ("all_gather", "all_reduce", "all_to_all", "barrier", "broadcast", "gather", "reduce", "scatter")
+_COLLECTIVES = [name for name in vars(torch.distributed) if name.startswith(_FAMILIES) and name != "reduce_op"]
 
 is_mapped: Callable[[Tensor], bool] = functorch.is_batchedtensor
 mapping_depth: Callable[[], int] = functorch.get_dynamic_layer_stack_depth
@@ -121,8 +139,18 @@ def without_autograd() -> contextlib.AbstractContextManager[None]:
 
 
 def has_backward_hooks(owner: Tensor | torch.nn.Module) -> bool:
-    names = ("_backward_hooks", "_backward_pre_hooks", "_post_accumulate_grad_hooks")
-    return any(getattr(owner, name, None) for name in names)
+    if isinstance(owner, Tensor):
+        return bool(owner._backward_hooks or owner._post_accumulate_grad_hooks)
+    return bool(owner._backward_hooks or owner._backward_pre_hooks)
+
+
+def reads_a_number(operation: Any) -> bool:
+    """Whether it is the ATen operation behind `item`, `float` and `bool`."""
+    return operation.overloadpacket is torch.ops.aten._local_scalar_dense
+
+
+def norm_of_each(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
 
 
 def add_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
@@ -136,22 +164,54 @@ def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 
 def opened(function: Any) -> Callable[..., Any]:
     """A copy of a `torch.nn.functional` function whose inner operations reach a torch function mode."""
+    if "has_torch_function" not in function.__code__.co_names:
+        raise missing(f"a call of `has_torch_function` in `{function.__name__}`")
     scope = {**function.__globals__, "has_torch_function": lambda _: False}
     return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
 
 
+def output_shape(edge: GradientEdge) -> torch.Size:
+    """The shape of the tensor that an edge of the autograd graph stands for."""
+    return torch.Size(edge.node._input_metadata[edge.output_nr].shape)
+
+
+def takes_mean(node: Node) -> bool:
+    """Whether it is the backward of a fused loss with `reduction="mean"`. Other nodes save no reduction."""
+    require(_nodes.MseLossBackward0, "_saved_reduction")
+    return getattr(node, "_saved_reduction", None) == _reduction.get_enum("mean")
+
+
+def euclidean_norm(node: Any) -> float | None:
+    """The result, if the node is the backward of a whole tensor's 2-norm. Other nodes save no order."""
+    require(_nodes.LinalgVectorNormBackward0, "_saved_ord")
+    if getattr(node, "_saved_ord", None) == 2 and node._saved_result.dim() == 0:
+        return float(node._saved_result.detach())
+    return None
+
+
 @contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Shadow an attribute for a while."""
-    had, previous = name in vars(owner), vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
+def redirect_collectives(refuse: Callable[..., Any]) -> Iterator[None]:
+    """Each exchange in `torch.distributed` calls `refuse` instead."""
+    with contextlib.ExitStack() as stack:
+        for name in _COLLECTIVES:
+            stack.enter_context(replaced(torch.distributed, name, refuse))
         yield
-    finally:
-        if had:
-            setattr(owner, name, previous)
-        else:
-            delattr(owner, name)
+
+
+@contextlib.contextmanager
+def noticing_exports() -> Iterator[list[str]]:
+    """Lists the calls of methods that hand a tensor's values to Python unseen by a dispatch mode."""
+    exports: list[str] = []
+
+    def noticing(method: Callable[..., Any]) -> Callable[..., Any]:
+        def noticed(*args: Any, **kwargs: Any) -> Any:
+            exports.append(method.__name__)
+            return method(*args, **kwargs)
+
+        return noticed
+
+    with replaced(Tensor, "numpy", noticing(Tensor.numpy)), replaced(Tensor, "tolist", noticing(Tensor.tolist)):
+        yield exports
 
 
 @contextlib.contextmanager
@@ -164,12 +224,13 @@ def plain_execution() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(replaced(checkpoint, "_checkpoint_hook", contextlib.nullcontext))
         stack.enter_context(replaced(checkpoint.CheckpointFunction, "apply", lambda run, _, *args: run(*args)))
-        if saver := getattr(checkpoint, "_NoopSaveInputs", None):  # in older torch; with no graph it is skipped
+        # Only older releases of torch have this function. They skip the recomputation if its output has no graph.
+        if saver := vars(checkpoint).get("_NoopSaveInputs"):
             stack.enter_context(replaced(saver, "apply", lambda *_: types.SimpleNamespace(grad_fn=None)))
         if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) is not None:
             stack.enter_context(replaced(dynamo, "_stance", dynamo.DynamoStance("force_eager")))
         # Only for speed: told that it is being traced, transformers builds its masks without looking at them.
         for name in ("transformers.masking_utils", "transformers.modeling_utils"):
-            if (module := sys.modules.get(name)) is not None:
+            if hasattr(module := sys.modules.get(name), "is_tracing"):
                 stack.enter_context(replaced(module, "is_tracing", lambda tensor=None: True))
         yield

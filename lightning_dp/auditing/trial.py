@@ -11,7 +11,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerState
 from torch import Tensor
 
 from lightning_dp._compat import lightning_internals
-from lightning_dp._compat.torch_internals import replaced
+from lightning_dp._compat.patching import replaced
 from lightning_dp.accounting import Request
 from lightning_dp.auditing.planting import Planting
 from lightning_dp.callbacks import PrivacyBudget

@@ -7,6 +7,7 @@ import lightning as L
 import torch.distributed
 from lightning.pytorch.callbacks import Checkpoint
 
+from lightning_dp._compat import lightning_internals
 from lightning_dp.cli.privacy_options import is_privacy_callback
 from lightning_dp.cli.usage_errors import UsageError
 
@@ -24,7 +25,7 @@ def place_in_run(settings: dict[str, Any]) -> tuple[int, int]:
 
 
 def refuse_spawning(trainer: L.Trainer) -> None:
-    if getattr(trainer.strategy, "_start_method", "popen") != "popen":
+    if lightning_internals.spawns_processes(trainer.strategy):
         raise UsageError(
             "`trainer.strategy` spawns or forks its processes, whose optimizer state would not reach the checkpoint. "
             "Leave `start_method` at popen."
@@ -35,7 +36,7 @@ class ShareFolder(L.Callback):
     """Only rank 0 claims the folder. The others learn its name as soon as the processes are connected."""
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        vars(trainer)["_default_root_dir"] = trainer.strategy.broadcast(trainer.default_root_dir)
+        lightning_internals.set_root_folder(trainer, trainer.strategy.broadcast(trainer.default_root_dir))
 
 
 def leave_group(trainer: L.Trainer) -> None:
@@ -50,7 +51,7 @@ def evaluator(trainer: L.Trainer) -> L.Trainer:
     if trainer.world_size == 1:
         return trainer
     device = trainer.strategy.root_device
-    callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks = lightning_internals.callbacks(trainer)
     alone = L.Trainer(
         accelerator=device.type,
         devices=1 if device.index is None else [device.index],
@@ -60,13 +61,12 @@ def evaluator(trainer: L.Trainer) -> L.Trainer:
         default_root_dir=trainer.default_root_dir,
         limit_val_batches=trainer.limit_val_batches,
         limit_test_batches=trainer.limit_test_batches,
-        inference_mode=trainer.test_loop.inference_mode,
+        inference_mode=lightning_internals.uses_inference_mode(trainer),
         enable_checkpointing=False,
         enable_progress_bar=trainer.progress_bar_callback is not None,
         enable_model_summary=False,
         enable_autolog_hparams=False,
     )
     # So that its rows in the log carry the epoch and step that training reached.
-    alone.fit_loop.epoch_progress = trainer.fit_loop.epoch_progress
-    alone.fit_loop.epoch_loop.on_load_checkpoint(trainer.fit_loop.epoch_loop.on_save_checkpoint())
+    lightning_internals.copy_progress(trainer, alone)
     return alone

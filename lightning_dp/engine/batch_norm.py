@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from lightning_dp.engine.alone import BATCH_STATISTICS
+from lightning_dp._compat.torch_internals import BatchNormBase, NormBase
+from lightning_dp.engine.single_example import BATCH_STATISTICS
 from lightning_dp.errors import PrivacyError, require_choice
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -41,7 +41,7 @@ def fix_model(model: Model, batch_norm: Literal["auto", "freeze", "group_norm"] 
     replacements: dict[nn.Module, nn.Module | None] = {}
     untrained: set[nn.Module] = set()
     for path, layer in list(model.named_modules(remove_duplicate=False)):
-        if not isinstance(layer, _NormBase):
+        if not isinstance(layer, NormBase):
             continue
         if batch_norm != "freeze" and isinstance(layer, LazyModuleMixin) and layer.has_uninitialized_params():
             raise PrivacyError(
@@ -57,7 +57,7 @@ def fix_model(model: Model, batch_norm: Literal["auto", "freeze", "group_norm"] 
         owner, _, name = path.rpartition(".")
         parent = model.get_submodule(owner)
         setattr(parent, name, replacement)
-        if layer.running_mean is not None and (batch_norm == "auto" or not isinstance(layer, _BatchNorm)):
+        if layer.running_mean is not None and (batch_norm == "auto" or not isinstance(layer, BatchNormBase)):
             parent.register_load_state_dict_pre_hook(_RestoreOnLoad(name, layer))
             untrained.add(layer)
     if untrained:
@@ -68,8 +68,8 @@ def fix_model(model: Model, batch_norm: Literal["auto", "freeze", "group_norm"] 
     return model
 
 
-def batch_norms(model: nn.Module) -> dict[str, _BatchNorm]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
+def batch_norms(model: nn.Module) -> dict[str, BatchNormBase]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, BatchNormBase)}
 
 
 @contextlib.contextmanager
@@ -87,9 +87,9 @@ def naming_batch_norm(model: nn.Module) -> Iterator[None]:
         raise
 
 
-def _replacement(layer: _NormBase, choice: str) -> nn.Module | None:
+def _replacement(layer: NormBase, choice: str) -> nn.Module | None:
     """What takes the layer's place, or None if it stays."""
-    is_batch_norm, channels = isinstance(layer, _BatchNorm), layer.num_features
+    is_batch_norm, channels = isinstance(layer, BatchNormBase), layer.num_features
     if is_batch_norm and (choice == "group_norm" or layer.running_mean is None):
         return _group_norm(layer, _groups(channels))
     if choice == "freeze" or layer.running_mean is None or not _are_initial(layer.running_mean, layer.running_var):
@@ -111,7 +111,7 @@ def _groups(channels: int) -> int:
     return max(count for count in range(1, max(1, min(_MOST_GROUPS, channels // 4)) + 1) if channels % count == 0)
 
 
-def _group_norm(layer: _NormBase, groups: int) -> nn.Module:
+def _group_norm(layer: NormBase, groups: int) -> nn.Module:
     norm = nn.GroupNorm(groups, layer.num_features, layer.eps, layer.affine)
     if layer.affine:
         norm.weight, norm.bias = layer.weight, layer.bias
@@ -120,7 +120,7 @@ def _group_norm(layer: _NormBase, groups: int) -> nn.Module:
     return nn.Sequential(norm, *followers) if followers else norm
 
 
-def _without_statistics(layer: _NormBase) -> nn.Module:
+def _without_statistics(layer: NormBase) -> nn.Module:
     """InstanceNorm that uses each example's own statistics in eval mode too. It shares the layer's weights."""
     plain = copy.deepcopy(layer, {id(parameter): parameter for parameter in layer.parameters()})
     plain.track_running_stats = False
@@ -139,7 +139,7 @@ def _freeze(layer: nn.Module) -> None:
 class _RestoreOnLoad:
     """A hook on a replaced layer's parent. Weights that come with statistics only work with those statistics."""
 
-    def __init__(self, name: str, layer: _NormBase) -> None:
+    def __init__(self, name: str, layer: NormBase) -> None:
         self._name, self._layer = name, layer
 
     def __call__(self, parent: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dp._compat.torch_internals import has_backward_hooks, mapping, plain_execution, unmapped
-from lightning_dp.engine.alone import Alone, loss_in
 from lightning_dp.engine.branches import Branches, Divergence, PerExample, Randomness
 from lightning_dp.engine.clipping import ClippedSum, Gradient
 from lightning_dp.engine.examples import Examples
-from lightning_dp.engine.isolation import Habits, Isolation, Retry
+from lightning_dp.engine.isolation import Isolation, PassHints, Retry
 from lightning_dp.engine.replay.base import Replay, StepInputs
 from lightning_dp.engine.replay.cpu import CpuReplay
 from lightning_dp.engine.replay.cuda import CudaReplay
 from lightning_dp.engine.seeding import python_seeded
+from lightning_dp.engine.single_example import SingleExampleMode, loss_in
 from lightning_dp.engine.tape import Tape, Unmappable
 from lightning_dp.engine.units import Pooling, SpreadUnit, Units, UnitSum
 from lightning_dp.errors import PrivacyError
@@ -50,7 +50,7 @@ class Engine:
     def __init__(self, model: nn.Module, step: Step, one_by_one: bool = False) -> None:
         _keep_freed_memory()
         self._model, self._step = model, step
-        self._habits = Habits()
+        self._hints = PassHints()
         self._one_by_one = one_by_one
         self._unmappable: str | None = None
         self._splits_finely = self._units_branch_at_random = False
@@ -99,18 +99,18 @@ class Engine:
         """What is exact but slow, and what to change."""
         if self._unmappable:
             return [f"Examples run one at a time, because {self._unmappable}. Change that to use the fast path."]
-        named = self._model.named_parameters() if self._habits.written_out else ()
+        named = self._model.named_parameters() if self._hints.written_out else ()
         names: dict[Tensor, str] = {parameter: name for name, parameter in named}
         by_cause: dict[str, list[str]] = {}
-        for parameter, cause in self._habits.written_out.items():
+        for parameter, cause in self._hints.written_out.items():
             by_cause.setdefault(cause, []).append(f"`{names.get(parameter, 'a parameter')}`")
         spots = [
             f"Each example's gradient is written out for {', '.join(owners)} ({cause}). Use the parameter directly "
             "in a linear, convolution or embedding operation, or see `lightning_dp.register_rule`."
             for cause, owners in by_cause.items()
         ]
-        if self._habits.looped:
-            operations = ", ".join(f"`{name}`" for name in sorted(self._habits.looped))
+        if self._hints.looped:
+            operations = ", ".join(f"`{name}`" for name in sorted(self._hints.looped))
             spots.append(f"{operations} ran in a loop over examples. If a shape depends on data, use a mask instead.")
         if self._splits_finely:
             spots.append(
@@ -201,12 +201,12 @@ class Engine:
         """One forward and one backward pass over all examples."""
         with torch.enable_grad(), plain_execution(), mapping(examples.size) as level:
             with unmapped():
-                tape = Tape(total.totals, examples.size, level, self._habits.channels_last, pooling)
+                tape = Tape(total.totals, examples.size, level, self._hints.channels_last, pooling)
                 # Copies, since user code may write to its batch and a pass may have to be repeated.
                 batch = examples.batch(
                     lambda c: tape.mapped(c.clone()) if isinstance(c, Tensor) else PerExample.of(c, branches)
                 )
-            with Isolation(tape, branches, self._habits, self._guard.before_write) as isolation:
+            with Isolation(tape, branches, self._hints, self._guard.before_write) as isolation:
                 output = self._step(batch, True)
             isolation.check_views()
             loss = loss_in(output)
@@ -215,7 +215,7 @@ class Engine:
                 losses = None if loss is None else tape.whole(loss)
         del batch, output, loss
         gradients = [] if losses is None else tape.backward(losses)
-        self._habits.written_out.update(dict.fromkeys(tape.computed_weights, "a weight is computed from it"))
+        self._hints.written_out.update(dict.fromkeys(tape.computed_weights, "a weight is computed from it"))
         return gradients
 
     def _add_one_by_one(self, examples: Examples, rows: Sequence[int], total: ClippedSum) -> None:
@@ -223,7 +223,7 @@ class Engine:
         for row in rows:
             try:
                 with self._guarded():
-                    with torch.enable_grad(), plain_execution(), Alone():
+                    with torch.enable_grad(), plain_execution(), SingleExampleMode():
                         output = self._step(examples.alone(row), False)
                     self._note_outputs(output)
                     gradient = plain_gradient(output, total.parameters)

@@ -184,7 +184,7 @@ def _gram_sums(of_left: Tensor, of_right: Tensor) -> GramSums:
 
 
 @dataclass
-class Rows(Form):
+class EmbeddingRows(Form):
     """`values` [example, position, feature] added to the rows `ids` [example, position] of a table."""
 
     ids: Tensor
@@ -200,9 +200,9 @@ class Rows(Form):
             return Dense(self.written_out())
         ordered, order = self.ids.sort(dim=1)
         ranks = (ordered.diff(dim=1, prepend=ordered[:, :1]) != 0).cumsum(1)
-        slots = Rows(torch.empty_like(ranks).scatter_(1, order, ranks), self.values, (positions, width))
+        slots = EmbeddingRows(torch.empty_like(ranks).scatter_(1, order, ranks), self.values, (positions, width))
         ids = torch.zeros_like(ordered).scatter_(1, ranks, ordered)
-        return Rows(ids, slots.written_out(), self.shape)
+        return EmbeddingRows(ids, slots.written_out(), self.shape)
 
     def norms(self) -> Norms:
         return Norms(squared_norms(self.values.flatten(1)))
@@ -212,10 +212,12 @@ class Rows(Form):
         total.index_add_(0, self.ids.flatten(), scaled.reshape(-1, *self.shape[1:]))
 
     def select(self, rows: Tensor | slice) -> Form:
-        return Rows(self.ids[rows], self.values[rows], self.shape)
+        return EmbeddingRows(self.ids[rows], self.values[rows], self.shape)
 
     def pooled(self, members: Members) -> Form:
-        return Rows(members.gather(self.ids).flatten(1), members.gather_real(self.values).flatten(1, 2), self.shape)
+        return EmbeddingRows(
+            members.gather(self.ids).flatten(1), members.gather_real(self.values).flatten(1, 2), self.shape
+        )
 
     def written_out(self) -> Tensor:
         values = precise(self.values)
@@ -290,18 +292,20 @@ def _norm_depth(form: Form) -> int:
     if isinstance(form, Outer):
         (_, positions, rows), columns = form.left.shape, form.right.shape[2]
         return reduction_depth(rows) + reduction_depth(columns) if positions == 1 else 0
-    assert isinstance(form, Rows | Scaled)
-    return reduction_depth(math.prod(form.values.shape[1:]) if isinstance(form, Rows) else form.direction.numel())
+    assert isinstance(form, EmbeddingRows | Scaled)
+    return reduction_depth(
+        math.prod(form.values.shape[1:]) if isinstance(form, EmbeddingRows) else form.direction.numel()
+    )
 
 
 def _inner(first: Form, second: Form) -> tuple[Tensor, Tensor]:
-    """Each example's inner product, and a bound on its error. `combine` orders the parts as Outer, Rows, Scaled."""
+    """Each example's inner product, and a bound on its error. The parts are in the order that `combine` gives."""
     if isinstance(second, Scaled):
         inner, magnitude, depth = _along(first, precise(second.direction))
         inner, magnitude = inner * second.multiples, magnitude * second.multiples.abs()
     else:
         assert isinstance(first, Outer)
-        assert isinstance(second, Rows)
+        assert isinstance(second, EmbeddingRows)
         touched = first.left.gather(2, second.ids[:, None].expand(-1, first.left.shape[1], -1))
         right, values = precise(first.right), precise(second.values)
         inner = (right @ values.mT).mul_(touched).sum(2).sum(1)
@@ -317,7 +321,7 @@ def _along(form: Form, direction: Tensor) -> tuple[Tensor, Tensor, int]:
         inner = (right @ direction.T).mul_(left).sum(2).sum(1)
         magnitude = (_lengths(left) * _lengths(right)).sum(1) * _lengths(direction.flatten())
         return inner, magnitude, right.shape[2] + reduction_depth(left.shape[2]) + left.shape[1]
-    if isinstance(form, Rows):
+    if isinstance(form, EmbeddingRows):
         terms = (direction[form.ids].reshape(form.values.shape) * form.values).flatten(1)
         return terms.sum(1), terms.abs().sum(1), reduction_depth(terms.shape[1])
     assert isinstance(form, Scaled)
@@ -336,12 +340,14 @@ def combine(uses: Sequence[Form]) -> Form:
     parts: list[Form] = []
     if outers := [use for use in uses if isinstance(use, Outer)]:
         parts.append(Outer(_join([o.left for o in outers]), _join([o.right for o in outers])).cheapest())
-    if rows := [use for use in uses if isinstance(use, Rows)]:
-        parts.append(Rows(_join([r.ids for r in rows]), _join([r.values for r in rows]), rows[0].shape).cheapest())
-    parts += [use for use in uses if not isinstance(use, Outer | Rows)]
+    if rows := [use for use in uses if isinstance(use, EmbeddingRows)]:
+        parts.append(
+            EmbeddingRows(_join([r.ids for r in rows]), _join([r.values for r in rows]), rows[0].shape).cheapest()
+        )
+    parts += [use for use in uses if not isinstance(use, Outer | EmbeddingRows)]
     if len(parts) == 1:
         return parts[0]
-    if all(isinstance(part, Outer | Rows | Scaled) for part in parts):
+    if all(isinstance(part, Outer | EmbeddingRows | Scaled) for part in parts):
         return Sum(parts)
     return Dense(Sum(parts).written_out())
 

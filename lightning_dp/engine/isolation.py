@@ -24,9 +24,9 @@ from lightning_dp._compat.torch_internals import (
     version,
     write_counter,
 )
-from lightning_dp.engine.alone import Alone
 from lightning_dp.engine.branches import Branches, PerExample
 from lightning_dp.engine.rules import DECOMPOSITIONS, RULES
+from lightning_dp.engine.single_example import SingleExampleMode
 from lightning_dp.engine.tape import Tape, Unmappable
 
 _SHARED_WRITE = "it may write values of the batch into a tensor that outlives the step"
@@ -42,7 +42,7 @@ _JOINS_EXAMPLES = {"embedding", "index_fill"}
 
 
 @dataclass
-class Habits:
+class PassHints:
     """What earlier passes learnt about this model. It changes how they run, never what they compute."""
 
     channels_last: bool = True
@@ -54,16 +54,16 @@ class Habits:
 
 
 class Retry(BaseException):
-    """A habit has changed; run the pass again."""
+    """A hint has changed; run the pass again."""
 
 
-class Isolation(Alone):
+class Isolation(SingleExampleMode):
     def __init__(
-        self, tape: Tape, branches: Branches, habits: Habits, before_write: Callable[[list[Tensor]], None]
+        self, tape: Tape, branches: Branches, hints: PassHints, before_write: Callable[[list[Tensor]], None]
     ) -> None:
         super().__init__()
         self._before_write = before_write
-        self._tape, self._branches, self._habits = tape, branches, habits
+        self._tape, self._branches, self._hints = tape, branches, hints
         self._copied_views: list[tuple[Tensor, int]] = []
         self._has_changed_layout = False
         #: How the shared tensors of this pass were made, by the address of their memory.
@@ -81,7 +81,7 @@ class Isolation(Alone):
         if func in _DIFFERENTIATION:
             raise Unmappable("it computes or hooks gradients itself")
         if (mapped or trainable) and (output := self._by_rule(func, args, kwargs)) is not NotImplemented:
-            self._has_changed_layout |= self._habits.channels_last and func in (F.conv2d, F.conv_transpose2d)
+            self._has_changed_layout |= self._hints.channels_last and func in (F.conv2d, F.conv_transpose2d)
             return output
         if mapped:
             return self._on_mapped(func, *(self._with_own_weights(func, args, kwargs) if trainable else (args, kwargs)))
@@ -89,7 +89,7 @@ class Isolation(Alone):
 
     def check_views(self) -> None:
         if any(version(tensor) != before for tensor, before in self._copied_views):
-            self._habits.channels_last = False
+            self._hints.channels_last = False
             raise Retry
 
     def _by_rule(self, func: Any, args: tuple, kwargs: dict) -> Any:
@@ -108,7 +108,7 @@ class Isolation(Alone):
             if is_mapped(tensor) or not tensor.requires_grad:
                 return tensor
             if tensor.numel() > 1 and _name(func) not in _ELEMENTWISE:
-                self._habits.written_out.update(dict.fromkeys(self._tape.sources(tensor), _name(func)))
+                self._hints.written_out.update(dict.fromkeys(self._tape.sources(tensor), _name(func)))
             return self._tape.mapped(self._tape.whole(tensor))
 
         self._unshare(written_tensors(func, args, kwargs))
@@ -135,7 +135,7 @@ class Isolation(Alone):
         if is_mapped(output):  # random numbers again
             return self._on_mapped(func, *self._with_own_weights(func, args, kwargs)) if trainable else output
         if address(output) not in map(address, tensors_in(args, kwargs)):
-            if (func, output.shape) in self._habits.scratch:
+            if (func, output.shape) in self._hints.scratch:
                 with unmapped():
                     return self._tape.mapped(self._tape.whole(output).clone())
             self._made[address(output)] = func, output.shape
@@ -165,7 +165,7 @@ class Isolation(Alone):
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-        if func in (Tensor.view, Tensor.view_as) and self._habits.channels_last:
+        if func in (Tensor.view, Tensor.view_as) and self._hints.channels_last:
             # The view fails on our layout, not the user's. A copy does as well, while nobody writes to either.
             copy = (Tensor.reshape if func is Tensor.view else Tensor.reshape_as)(*args, **kwargs)
             self._watch_writes(args[0], copy)
@@ -185,9 +185,9 @@ class Isolation(Alone):
         """Start again with a copy for each example, if any of these is shared."""
         for tensor in written:
             if not is_mapped(tensor):
-                if (origin := self._made.get(address(tensor))) is None or origin in self._habits.scratch:
+                if (origin := self._made.get(address(tensor))) is None or origin in self._hints.scratch:
                     raise Unmappable(_SHARED_WRITE)
-                self._habits.scratch.add(origin)
+                self._hints.scratch.add(origin)
                 raise Retry
 
     def _loop(self, func: Any, args: tuple, kwargs: dict) -> Any:
@@ -215,7 +215,7 @@ class Isolation(Alone):
         chosen = results[self._branches.agree({row: _outline(result) for row, result in results.items()})]
         if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(chosen)):
             return chosen
-        self._habits.looped.add(_name(func))
+        self._hints.looped.add(_name(func))
         followed = set(self._branches.rows)
         idle = tree_map_only(Tensor, Tensor.detach, chosen)
         return tree_map(self._stack, *(results[row] if row in followed else idle for row in range(self._tape.size)))

@@ -19,7 +19,7 @@ from lightning_dp.engine.forms import Dense, Form, Outer, Scaled, combine
 from lightning_dp.engine.units import Pooling
 
 #: Given an output's gradient and the saved tensors, returns the gradient of one weight.
-Recipe = Callable[..., Form]
+GradientFormula = Callable[..., Form]
 
 _VIEWS = {f"{name}Backward0" for name in ("T", "Transpose", "Permute", "Slice", "Split", "SplitWithSizes", "Alias")}
 _COPIES = {"ToCopyBackward0", "CloneBackward0"}
@@ -55,13 +55,13 @@ class Tape:
         self._level = level
         self._parameters = parameters
         self.anchor = torch.empty((), requires_grad=True, device=next(iter(parameters)).device)
-        self._collector = _Collector(parameters, pooling.combine if pooling else combine)
+        self._router = _GradientRouter(parameters, pooling.combine if pooling else combine)
         self._weights = pooling.mean_weights if pooling else torch.ones_like
 
     @property
     def computed_weights(self) -> set[Tensor]:
         """Parameters whose gradient had to be written out, because a layer's weight was computed from them."""
-        return self._collector.written_out
+        return self._router.written_out
 
     def sources(self, weight: Tensor) -> list[Tensor]:
         """The parameters behind a shared tensor."""
@@ -80,22 +80,24 @@ class Tape:
             return unwrap(tensor)
         return self.record(tensor.detach().expand(self.size, *tensor.shape), [(tensor, Dense)])
 
-    def record(self, output: Tensor, weights: Sequence[tuple[Tensor | None, Recipe]], *saved: Tensor) -> Tensor:
+    def record(
+        self, output: Tensor, weights: Sequence[tuple[Tensor | None, GradientFormula]], *saved: Tensor
+    ) -> Tensor:
         """Tap `output`, which was computed from detached `weights`. Its first axis runs over examples."""
         if (listener := self.listener(weights)) is None:
             return output
         return _Tap.apply(output, self.anchor, listener, tuple(tensor.detach() for tensor in saved))
 
-    def listener(self, weights: Sequence[tuple[Tensor | None, Recipe]]) -> Callable[..., None] | None:
+    def listener(self, weights: Sequence[tuple[Tensor | None, GradientFormula]]) -> Callable[..., None] | None:
         """For a layer with a backward of its own, which must take `anchor` as an input and call this once."""
-        uses = [(weight, recipe) for weight, recipe in weights if weight is not None and weight.requires_grad]
+        uses = [(weight, formula) for weight, formula in weights if weight is not None and weight.requires_grad]
         if not uses or not torch.is_grad_enabled():
             return None
-        deliveries = [(self._collector.expect(weight), recipe) for weight, recipe in uses]
+        deliveries = [(self._router.expect(weight), formula) for weight, formula in uses]
 
         def listen(*tensors: Tensor) -> None:
-            for deliver, recipe in deliveries:
-                deliver(recipe(*tensors))
+            for deliver, formula in deliveries:
+                deliver(formula(*tensors))
 
         return listen
 
@@ -106,10 +108,10 @@ class Tape:
             _, *missed = torch.autograd.grad(losses, inputs, self._weights(losses), allow_unused=True)
             if any(gradient is not None for gradient in missed):
                 raise Unmappable("a parameter is used by code that hides its operations, such as TorchScript")
-        return self._collector.finish()
+        return self._router.finish()
 
 
-class _Collector:
+class _GradientRouter:
     """Routes the gradients of weights to parameters, and takes each norm as soon as its last use is in."""
 
     def __init__(self, parameters: Collection[Tensor], combine: Callable[[Sequence[Form]], Form]) -> None:

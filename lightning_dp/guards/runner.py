@@ -22,10 +22,10 @@ from lightning_dp.guards.collectives import refusing_collectives
 from lightning_dp.guards.logs.stand_in import StandIn
 from lightning_dp.guards.logs.withholding import Withholding
 from lightning_dp.guards.no_harm.public_pass import PublicPass
+from lightning_dp.guards.replay_inputs.watched import WatchedInputs
 from lightning_dp.guards.startup.checks import StartupChecks
 from lightning_dp.strategy.guarding import guard_for
 from lightning_dp.strategy.raw_metrics import run_with_logs
-from lightning_dp.strategy.step_inputs import WatchedInputs
 from lightning_dp.strategy.user_step import UserStep
 
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import Metric, MetricCollection
 
 from lightning_dp._compat import lightning_internals
-from lightning_dp._compat.torch_internals import replaced
+from lightning_dp._compat.patching import replaced
 from lightning_dp.accounting import Request
 from lightning_dp.callbacks.base import RepeatedRelease
 from lightning_dp.data.loader import PoissonLoader

@@ -13,7 +13,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import RunningStage
 from torch import Tensor
 
-from lightning_dp._compat.torch_internals import is_mapped, replaced, unwrap
+from lightning_dp._compat.patching import replaced
+from lightning_dp._compat.torch_internals import is_mapped, unwrap
 from lightning_dp.callbacks import PerSampleGradients
 from lightning_dp.engine import ClippedSum, Examples
 from lightning_dp.guards.collectives import refusing_collectives

@@ -1,5 +1,6 @@
 """Which counts a metric needs, and its value and error bar from their noised form. No data is read here."""
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -13,8 +14,8 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 from torchmetrics import classification as tm
 
+from lightning_dp._compat.patching import replaced
 from lightning_dp.errors import PrivacyError, require_number
-from lightning_dp.guards.logs.withholding import shadowed
 from lightning_dp.metrics.counts import (
     ClassErrors,
     Confusion,
@@ -159,7 +160,9 @@ def _mean_loss(table: LossTable, counts: Tensor) -> Tensor:
 
 def _computed(metric: Metric, **states: Tensor) -> Tensor:
     """Past the metric's cache, and its exchange between processes."""
-    with shadowed(metric, **states):
+    with contextlib.ExitStack() as stack:
+        for name, state in states.items():
+            stack.enter_context(replaced(metric, name, state))
         return type(metric).compute(metric).double().squeeze()
 
 

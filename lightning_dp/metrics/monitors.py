@@ -1,7 +1,7 @@
 """Lets Lightning's `EarlyStopping` and `ModelCheckpoint` watch a noised metric.
 
 They judge each release once, and take it for better only if it beats their best by more than the noise. Neither has a
-hook for that, so methods of theirs are shadowed while the fit lasts.
+hook for that, so methods of theirs are wrapped while the fit lasts.
 """
 
 import contextlib
@@ -15,9 +15,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import Tensor
 
-from lightning_dp._compat import lightning_internals
+from lightning_dp._compat import lightning_internals, lightning_logs
+from lightning_dp._compat.patching import replaced
 from lightning_dp.errors import PrivacyError
-from lightning_dp.guards.logs.withholding import shadowed
 
 #: Ends the name of an error bar.
 ERROR = "_error"
@@ -27,9 +27,7 @@ _OF_VALIDATION = re.compile(r"(?<![a-z])e?val(id(ation)?)?(?![a-z])", re.IGNOREC
 
 def require_logged_monitors(trainer: Trainer, intervals: Mapping[str, int], validation_was_stopped: bool) -> None:
     """Lightning would fail only after an epoch has been paid for. `intervals` has each logged name's, in epochs."""
-    for watcher in (*lightning_internals.callbacks(trainer), *trainer.lr_scheduler_configs):
-        if not isinstance(name := getattr(watcher, "monitor", None), str):
-            continue
+    for watcher, name in lightning_internals.monitors(trainer):
         watching = f"`{type(getattr(watcher, 'scheduler', watcher)).__name__}` monitors `{name}`"
         if name not in intervals:
             if name.startswith(_DEFAULT_PREFIXES) or (validation_was_stopped and _OF_VALIDATION.search(name)):
@@ -56,34 +54,33 @@ class Monitor:
 
     @contextlib.contextmanager
     def attached(self, trainer: Trainer) -> Iterator[None]:
-        watcher = self.watcher
-        if isinstance(watcher, EarlyStopping):
-            methods: dict[str, Any] = {"_run_early_stopping_check": self._stopping_check}
-        else:
-            methods = {"_save_topk_checkpoint": self._save_if_best, "check_monitor_top_k": self._is_in_top}
-        # With `check_val_every_n_epoch` or `val_check_interval`, they would wait for a validation that never comes.
-        at_epoch_end = "_check_on_train_epoch_end" if isinstance(watcher, EarlyStopping) else "_save_on_train_epoch_end"
-        with shadowed(watcher, **methods, **{} if trainer.enable_validation else {at_epoch_end: True}):
+        with contextlib.ExitStack() as stack:
+            if isinstance(self.watcher, EarlyStopping):
+                stack.enter_context(lightning_logs.wrap_stopping_check(self.watcher, self._stopping_check))
+            else:
+                stack.enter_context(
+                    lightning_logs.wrap_best_checkpoint(self.watcher, self._save_if_best, self._is_in_top)
+                )
+            # With `check_val_every_n_epoch` or `val_check_interval`, it would wait for a validation that never comes.
+            if not trainer.enable_validation:
+                stack.enter_context(lightning_logs.check_at_epoch_end(self.watcher))
             yield
-
-    def _own(self, name: str) -> Callable[..., Any]:
-        return getattr(type(self.watcher), name).__get__(self.watcher)
 
     @property
     def _signed_margin(self) -> float:
         return self._margin if self.watcher.mode == "max" else -self._margin
 
-    def _stopping_check(self, trainer: Trainer) -> None:
+    def _stopping_check(self, check: Callable[..., None], trainer: Trainer) -> None:
         if self._has_news:
             self._has_news = False
-            with shadowed(self.watcher, min_delta=max(self.watcher.min_delta, self._signed_margin, key=abs)):
-                self._own("_run_early_stopping_check")(trainer)
+            with replaced(self.watcher, "min_delta", max(self.watcher.min_delta, self._signed_margin, key=abs)):
+                check(trainer)
 
-    def _save_if_best(self, trainer: Trainer, candidates: dict[str, Tensor]) -> None:
+    def _save_if_best(self, save: Callable[..., None], trainer: Trainer, candidates: dict[str, Tensor]) -> None:
         """Weights that were not measured score NaN, which Lightning keeps only until it has something better."""
         unmeasured = {} if self._has_news else {self.watcher.monitor: torch.tensor(math.nan)}
         self._has_news = False
-        self._own("_save_topk_checkpoint")(trainer, candidates | unmeasured)
+        save(trainer, candidates | unmeasured)
 
-    def _is_in_top(self, trainer: Trainer, current: Tensor) -> bool:
-        return self._own("check_monitor_top_k")(trainer, current - self._signed_margin)
+    def _is_in_top(self, is_in_top: Callable[..., bool], trainer: Trainer, current: Tensor) -> bool:
+        return is_in_top(trainer, current - self._signed_margin)

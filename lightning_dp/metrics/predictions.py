@@ -14,11 +14,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_dp._compat.patching import replaced
 from lightning_dp._compat.torch_internals import is_mapped
-from lightning_dp.engine.alone import loss_in
+from lightning_dp.engine.single_example import loss_in
 from lightning_dp.engine.trees import map_leaves
 from lightning_dp.errors import PrivacyError
-from lightning_dp.guards.logs.withholding import shadowed
 
 #: Called with the module and a batch.
 BatchFunction = Callable[[Any, Any], Any]
@@ -52,7 +52,7 @@ class Reader:
         """From the user's functions, or else from `validation_step`, `training_step` and `forward`, in that order."""
         seen = _StepWatcher(None if self.predict else self.classes, self.wants_loss and not self.loss)
         if seen.is_looking and is_held_out and is_overridden("validation_step", module):
-            with shadowed(module, log=seen.log, log_dict=seen.log_dict):
+            with replaced(module, "log", seen.log), replaced(module, "log_dict", seen.log_dict):
                 seen.run(module.validation_step, batch)
         if seen.is_looking:
             output = seen.run(module.training_step, batch)

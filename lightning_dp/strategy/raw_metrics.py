@@ -10,9 +10,9 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_dp.engine.alone import loss_in
+from lightning_dp._compat.patching import replaced
+from lightning_dp.engine.single_example import loss_in
 from lightning_dp.engine.trees import map_leaves
-from lightning_dp.guards.logs.withholding import shadowed
 from lightning_dp.strategy.user_step import UserStep
 
 
@@ -24,7 +24,7 @@ def run_with_logs(module: LightningModule, step: UserStep, batches: list[tuple[A
     def collect(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         calls.setdefault(name, []).append((_detached(value), size, args, kwargs))
 
-    with shadowed(module, log=collect):
+    with replaced(module, "log", collect):
         for batch, size in batches:
             outputs.append((map_leaves(_detached, step.on_plain_batch(batch)), size))
     for name, parts in calls.items():

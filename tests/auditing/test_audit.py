@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 import lightning_dp as dp
 from lightning_dp.core import Sampler, SecretRandom
 from lightning_dp.engine import ClippedSum
-from lightning_dp.engine.forms import Norms, Outer, Rows
+from lightning_dp.engine.forms import EmbeddingRows, Norms, Outer
 from tests.helpers import Task, classify, mlp, quiet_trainer, table
 
 
@@ -76,7 +76,7 @@ def test_missing_clipping_is_exposed(monkeypatch, feature):
     assert_exposed(FEATURES[feature]())
 
 
-@pytest.mark.parametrize("form", [Outer, Rows])
+@pytest.mark.parametrize("form", [Outer, EmbeddingRows])
 def test_a_layer_rule_that_understates_norms_is_exposed(monkeypatch, form):
     norms = form.norms
     monkeypatch.setattr(form, "norms", lambda self: Norms(norms(self).squared / 100))

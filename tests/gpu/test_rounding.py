@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 
 from lightning_dp.engine import ClippedSum, forms, kernels
 from lightning_dp.engine.clipping import TOLERANCE, Gradient
-from lightning_dp.engine.forms import Outer, Rows, Scaled, combine
+from lightning_dp.engine.forms import EmbeddingRows, Outer, Scaled, combine
 from lightning_dp.engine.rules.convolution import Patches
 from lightning_dp.engine.units import Pooling
 from tests.engine.test_bound import drawn
@@ -76,7 +76,9 @@ def as_unit(grads, inputs):
 
 
 def tied_to_a_table(grads, inputs):
-    rows = Rows(torch.arange(16)[None], -inputs[:, 4:].sum(1, keepdim=True).expand(-1, 16, -1), (16, inputs.shape[2]))
+    rows = EmbeddingRows(
+        torch.arange(16)[None], -inputs[:, 4:].sum(1, keepdim=True).expand(-1, 16, -1), (16, inputs.shape[2])
+    )
     return combine([Outer(grads[:, :4], inputs[:, :4]), rows])
 
 

@@ -47,7 +47,7 @@ def outline_of(examples: Examples) -> Hashable:
     return examples.structure, *((tensor.shape[1:], tensor.dtype) for tensor in examples.tensors)
 
 
-class Stage:
+class InputBuffer:
     """The fixed memory that graphs read their examples from."""
 
     def __init__(self, examples: Examples, device: torch.device) -> None:
@@ -81,7 +81,7 @@ class Replay(ABC, Generic[Graph]):
     def __init__(self, inputs: StepInputs, gradients: Callable[[Examples, ClippedSum], list[Gradient]]) -> None:
         self._inputs, self._gradients = inputs, gradients
         self._context: Any = None
-        self._stages: dict[Hashable, Stage] = {}
+        self._buffers: dict[Hashable, InputBuffer] = {}
         self._graphs: dict[tuple[Hashable, int], Graph] = {}
         self._changes = 0
         #: Why passes are not replayed, once that is known.
@@ -95,22 +95,22 @@ class Replay(ABC, Generic[Graph]):
         is_steady = self._is_steady(total)
         if (outline, size) not in self._graphs and len(self._graphs) >= _MOST_GRAPHS:
             return False
-        if outline not in self._stages:
-            self._stages[outline] = Stage(examples, total.flat.device)
-        if size > (stage := self._stages[outline]).capacity:
-            del self._stages[outline]
+        if outline not in self._buffers:
+            self._buffers[outline] = InputBuffer(examples, total.flat.device)
+        if size > (buffer := self._buffers[outline]).capacity:
+            del self._buffers[outline]
             self._graphs = {key: graph for key, graph in self._graphs.items() if key[0] != outline}
             return False
-        stage.load(examples)
+        buffer.load(examples)
         if graph := self._graphs.get((outline, size)):
             self._changes = 0
-            return self._run(graph, stage, size, total)
-        if not self._add_on_trial(stage, size, total):
+            return self._run(graph, buffer, size, total)
+        if not self._add_on_trial(buffer, size, total):
             return False
         # The trial may have changed something, or shown more that the step reads.
         if self._is_steady(total) and is_steady:
             self._changes = 0
-            if graph := self._record(stage, size, total):
+            if graph := self._record(buffer, size, total):
                 self._graphs[outline, size] = graph
         return True
 
@@ -127,11 +127,11 @@ class Replay(ABC, Generic[Graph]):
     def _forget_graphs(self) -> None:
         self._graphs = {}
 
-    def _add_on_trial(self, stage: Stage, size: int, total: ClippedSum) -> bool:
+    def _add_on_trial(self, buffer: InputBuffer, size: int, total: ClippedSum) -> bool:
         """An ordinary pass, which also warms up the kernels and shows whether a recording would hold."""
         try:
             with self._inputs.watching():
-                gradients = self._trial(stage.examples(size), total)
+                gradients = self._trial(buffer.examples(size), total)
         except (PrivacyError, torch.OutOfMemoryError):
             raise
         except Retry:
@@ -139,7 +139,7 @@ class Replay(ABC, Generic[Graph]):
         except (Unmappable, Exception):
             self.obstacle = self._looks_at_values
             return False
-        self._add_without_padding(gradients, stage, size, total)
+        self._add_without_padding(gradients, buffer, size, total)
         return True
 
     def _trial(self, examples: Examples, total: ClippedSum) -> list[Gradient]:
@@ -150,12 +150,14 @@ class Replay(ABC, Generic[Graph]):
         """What a graph assumes about the sum, to compare with `==`."""
 
     @abstractmethod
-    def _add_without_padding(self, gradients: list[Gradient], stage: Stage, size: int, total: ClippedSum) -> None: ...
+    def _add_without_padding(
+        self, gradients: list[Gradient], buffer: InputBuffer, size: int, total: ClippedSum
+    ) -> None: ...
 
     @abstractmethod
-    def _record(self, stage: Stage, size: int, total: ClippedSum) -> Graph | None:
+    def _record(self, buffer: InputBuffer, size: int, total: ClippedSum) -> Graph | None:
         """Leaves the sum as it is."""
 
     @abstractmethod
-    def _run(self, graph: Graph, stage: Stage, size: int, total: ClippedSum) -> bool:
-        """Like `add`, for the staged examples."""
+    def _run(self, graph: Graph, buffer: InputBuffer, size: int, total: ClippedSum) -> bool:
+        """Like `add`, for the buffered examples."""

@@ -18,7 +18,7 @@ from lightning_dp.engine.branches import Randomness
 from lightning_dp.engine.clipping import ClippedSum, Gradient
 from lightning_dp.engine.examples import Examples
 from lightning_dp.engine.isolation import Retry
-from lightning_dp.engine.replay.base import KEEPS_CHANGING, Replay, Stage, StepInputs, outline_of, padded_size
+from lightning_dp.engine.replay.base import KEEPS_CHANGING, InputBuffer, Replay, StepInputs, outline_of, padded_size
 from lightning_dp.engine.replay.recording import Recording, Unrecordable
 from lightning_dp.engine.tape import Unmappable
 from lightning_dp.engine.trees import flatten
@@ -74,25 +74,27 @@ class CpuReplay(Replay[_Graph]):
         self._replays = 0
         super()._forget_graphs()
 
-    def _add_without_padding(self, gradients: list[Gradient], stage: Stage, size: int, total: ClippedSum) -> None:
-        if stage.count < size:
-            rows = slice(stage.count)
+    def _add_without_padding(
+        self, gradients: list[Gradient], buffer: InputBuffer, size: int, total: ClippedSum
+    ) -> None:
+        if buffer.count < size:
+            rows = slice(buffer.count)
             gradients[:] = [
                 Gradient(p, form.select(rows), norms and norms.select(rows)) for p, form, norms in gradients
             ]
-        total.add_batch(gradients, stage.count)
+        total.add_batch(gradients, buffer.count)
 
-    def _run(self, graph: _Graph, stage: Stage, size: int, total: ClippedSum) -> bool:
+    def _run(self, graph: _Graph, buffer: InputBuffer, size: int, total: ClippedSum) -> bool:
         try:
-            gradients = graph.gradients(stage.examples(size))
+            gradients = graph.gradients(buffer.examples(size))
         except (RuntimeError, IndexError):  # a label out of range, say, which an ordinary pass traces to its line
             return False
         self._replays += 1
-        self._add_without_padding(gradients, stage, size, total)
+        self._add_without_padding(gradients, buffer, size, total)
         return True
 
-    def _record(self, stage: Stage, size: int, total: ClippedSum) -> _Graph | None:
-        examples, randomness = stage.examples(size), Randomness(total.flat.device)
+    def _record(self, buffer: InputBuffer, size: int, total: ClippedSum) -> _Graph | None:
+        examples, randomness = buffer.examples(size), Randomness(total.flat.device)
         try:
             graph = self._on_made_up(examples, total)
             if (load := graph.recording.bytes / graph.recording.kernels / _MOST_BYTES_A_KERNEL) > 1:

@@ -9,7 +9,7 @@ import torch
 
 from lightning_dp.engine.clipping import ClippedSum, Gradient
 from lightning_dp.engine.examples import Examples
-from lightning_dp.engine.replay.base import Replay, Stage
+from lightning_dp.engine.replay.base import InputBuffer, Replay
 
 
 class CudaReplay(Replay[torch.cuda.CUDAGraph]):
@@ -23,16 +23,18 @@ class CudaReplay(Replay[torch.cuda.CUDAGraph]):
         with _without_waiting_for_the_device():
             return self._gradients(examples, total)
 
-    def _add_without_padding(self, gradients: list[Gradient], stage: Stage, size: int, total: ClippedSum) -> None:
-        total.add_batch(gradients, size, stage.present(size))
+    def _add_without_padding(
+        self, gradients: list[Gradient], buffer: InputBuffer, size: int, total: ClippedSum
+    ) -> None:
+        total.add_batch(gradients, size, buffer.present(size))
 
-    def _record(self, stage: Stage, size: int, total: ClippedSum) -> torch.cuda.CUDAGraph | None:
+    def _record(self, buffer: InputBuffer, size: int, total: ClippedSum) -> torch.cuda.CUDAGraph | None:
         stream = torch.cuda.current_stream()
         try:
             # Graphs run one at a time and keep no outputs, so they can share their working memory.
             graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs.values()), None)
             with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-                self._add_without_padding(self._gradients(stage.examples(size), total), stage, size, total)
+                self._add_without_padding(self._gradients(buffer.examples(size), total), buffer, size, total)
         except RuntimeError:  # recording runs nothing, so the sum is as the trial left it
             self.obstacle = "CUDA could not record one of its operations"
             return None
@@ -40,7 +42,7 @@ class CudaReplay(Replay[torch.cuda.CUDAGraph]):
             torch.cuda.set_stream(stream)  # torch stays on the capture's stream if ending the capture fails
         return graph
 
-    def _run(self, graph: torch.cuda.CUDAGraph, stage: Stage, size: int, total: ClippedSum) -> bool:
+    def _run(self, graph: torch.cuda.CUDAGraph, buffer: InputBuffer, size: int, total: ClippedSum) -> bool:
         graph.replay()
         return True
 

@@ -4,9 +4,8 @@ As in a CUDA graph, a tensor is known by its memory. Views are therefore not ope
 did not allocate, such as a weight, is read afresh at each replay.
 """
 
-import contextlib
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor, fx
 from lightning_dp._compat.torch_internals import (
     TorchDispatchMode,
     memory_of,
-    replaced,
+    noticing_exports,
     without_autograd,
     written_by,
 )
@@ -32,8 +31,8 @@ class Recording:
     """`function(inputs)`, for any inputs that are laid out like these. It may return tensors in any containers."""
 
     def __init__(self, function: Callable[[], Any], inputs: list[Tensor]) -> None:
-        recorder = _Recorder(inputs)
-        with _noticing_exports() as exports, recorder:
+        recorder = _KernelRecorder(inputs)
+        with noticing_exports() as exports, recorder:
             output = function()
         if exports:
             raise Unrecordable(_READS_VALUES)
@@ -49,7 +48,7 @@ class Recording:
             return rebuild(self._structure, iter(self._run(inputs, self._outside)))
 
 
-class _Recorder(TorchDispatchMode):
+class _KernelRecorder(TorchDispatchMode):
     """Sees operations after vmap, autograd and autocast have done their work."""
 
     def __init__(self, inputs: list[Tensor]) -> None:
@@ -123,19 +122,3 @@ def _depends_on_values(func: Any, args: tuple) -> bool:
     if func is torch.ops.aten.index.Tensor:  # only a mask gives a shape that varies
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
     return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
-
-
-@contextlib.contextmanager
-def _noticing_exports() -> Iterator[list[str]]:
-    """These methods hand values to Python with no operation that the recorder would see."""
-    exports: list[str] = []
-
-    def noticing(method: Callable[..., Any]) -> Callable[..., Any]:
-        def noticed(*args: Any, **kwargs: Any) -> Any:
-            exports.append(method.__name__)
-            return method(*args, **kwargs)
-
-        return noticed
-
-    with replaced(Tensor, "numpy", noticing(Tensor.numpy)), replaced(Tensor, "tolist", noticing(Tensor.tolist)):
-        yield exports

@@ -69,5 +69,5 @@ def _on_rows(operation: Any, row_gradients: RowGradients, tape: Tape, *args: Any
             )
         return Dense(rows.unflatten(0, (size, -1)).sum(1))
 
-    recipes = [(weight, partial(of_weight, position)) for position, weight in weights.items()]
-    return tape.mapped(tape.record(operation(*on_rows, **kwargs), recipes).unflatten(0, (size, -1)))
+    formulas = [(weight, partial(of_weight, position)) for position, weight in weights.items()]
+    return tape.mapped(tape.record(operation(*on_rows, **kwargs), formulas).unflatten(0, (size, -1)))

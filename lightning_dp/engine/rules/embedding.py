@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_dp._compat.torch_internals import is_mapped, reshaped_alone
-from lightning_dp.engine.forms import Rows
+from lightning_dp.engine.forms import EmbeddingRows
 from lightning_dp.engine.rules.registry import decomposition, real_and_shared, rule
 from lightning_dp.engine.tape import Tape
 
@@ -25,14 +25,14 @@ def embedding(
         return NotImplemented
     whole, size, table_rows = tape.whole(input), tape.size, len(weight)
 
-    def of_weight(grad: Tensor, ids: Tensor) -> Rows:
+    def of_weight(grad: Tensor, ids: Tensor) -> EmbeddingRows:
         ids = ids.reshape(size, -1).long()
         values = grad.reshape(*ids.shape, weight[0].numel())
         if padding_idx is not None:
             values = values.masked_fill((ids == padding_idx % table_rows)[..., None], 0)
         if scale_grad_by_freq:
             values = values / (ids[:, :, None] == ids[:, None, :]).sum(2, keepdim=True)
-        return Rows(ids, values, weight.shape)
+        return EmbeddingRows(ids, values, weight.shape)
 
     output = weight.detach().index_select(0, whole.flatten())
     output = tape.record(output, [(weight, of_weight)], whole)

@@ -23,11 +23,11 @@ def _tapped(tape: Tape, layer: Layer, inputs: Tensor, weight: Tensor | None, bia
     both: list[Tensor] = []
 
     def of(which: int) -> Callable[[Tensor, Tensor], Dense]:
-        def recipe(grad: Tensor, inputs: Tensor) -> Dense:
+        def formula(grad: Tensor, inputs: Tensor) -> Dense:
             both[:] = both or sums(grad, inputs)
             return Dense(both[which])
 
-        return recipe
+        return formula
 
     return tape.record(layer(inputs, detached(weight), detached(bias)), [(weight, of(0)), (bias, of(1))], inputs)
 

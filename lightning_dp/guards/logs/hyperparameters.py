@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.utils.data import Dataset
 
-from lightning_dp._compat.torch_internals import replaced
+from lightning_dp._compat import lightning_logs
 from lightning_dp.engine.trees import filled_slots
 from lightning_dp.guards.no_trace.reach import fixed_parts
 
@@ -35,11 +35,9 @@ class Hyperparameters:
     def filter_logs(self, loggers: list[Logger], waits_for_units: bool) -> None:
         """Lightning logs hyperparameters before it makes the train loader, so in a fit they wait for `set_units`."""
         self._waiting = [] if waits_for_units else None
+        log = partial(self._when_units_are_known, self._log)
         for logger in loggers:
-            log = partial(self._when_units_are_known, self._log, logger.log_hyperparams)
-            self._patches.enter_context(replaced(logger, "log_hyperparams", log))
-            # TensorBoard writes `hparams.yaml` at its first save only.
-            self._patches.enter_context(replaced(logger, "save", partial(self._when_units_are_known, logger.save)))
+            self._patches.enter_context(lightning_logs.wrap_hyperparameter_log(logger, log, self._when_units_are_known))
 
     def set_units(self, units: int) -> None:
         self._units, waiting, self._waiting = units, self._waiting, None

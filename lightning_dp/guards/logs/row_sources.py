@@ -26,7 +26,7 @@ _MOST_CHILDREN = 64
 
 
 @runtime_checkable
-class _Units(Protocol):
+class _RowsByUnit(Protocol):
     """A `PrivacyUnits`: unit u has the rows `rows[starts[u]:starts[u + 1]]` of `dataset`."""
 
     dataset: Any
@@ -36,13 +36,13 @@ class _Units(Protocol):
 
 
 @dataclass(frozen=True)
-class Source:
+class DatasetRows:
     """The rows of one dataset that a loader uses."""
 
     dataset: Any
     indices: np.ndarray
 
-    def shares_rows_with(self, other: "Source") -> bool:
+    def shares_rows_with(self, other: "DatasetRows") -> bool:
         if self.dataset is other.dataset:
             return bool(np.isin(self.indices, other.indices).any())
         if not (self._tensors and other._tensors):
@@ -85,11 +85,11 @@ class Source:
         return tensor.data_ptr() + stride * self.indices if stride else self.indices[:0]
 
 
-class Sources:
+class LoaderRows:
     """Where these loaders' rows come from. A stream cannot be read without using it up, so it has no part here."""
 
     def __init__(self, loaders: list[Any]) -> None:
-        self.parts: list[Source] = []
+        self.parts: list[DatasetRows] = []
         #: A digest of each id, where a `PrivacyUnits` gives them.
         self.people = np.empty(0, np.uint64)
         for loader in loaders:
@@ -108,12 +108,12 @@ class Sources:
                 dataset.datasets, itertools.pairwise([0, *dataset.cumulative_sizes]), strict=True
             ):
                 self._follow(part, indices[(start <= indices) & (indices < end)] - start)
-        elif isinstance(dataset, _Units):
+        elif isinstance(dataset, _RowsByUnit):
             is_used = np.isin(np.arange(len(dataset.digests)), indices)
             self.people = np.concatenate([self.people, dataset.digests[is_used]])
             self._follow(dataset.dataset, dataset.rows[np.repeat(is_used, np.diff(dataset.starts))])
         else:
-            self.parts.append(Source(dataset, indices.astype(np.int64)))
+            self.parts.append(DatasetRows(dataset, indices.astype(np.int64)))
 
 
 def _sampled(loader: data.DataLoader) -> np.ndarray:

@@ -17,8 +17,9 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import CombinedLoader, rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 
+from lightning_dp._compat import lightning_internals
 from lightning_dp.errors import PrivacyError
-from lightning_dp.guards.logs.row_sources import Source, Sources, generators_restored
+from lightning_dp.guards.logs.row_sources import DatasetRows, LoaderRows, generators_restored
 
 #: How long values are read for, once each dataset has given `_LEAST_READS` rows.
 _READING_SECONDS = 0.5
@@ -49,12 +50,12 @@ class ValidationGuard(Callback):
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning would ask for the train loader only after the sanity check, and from this same random state.
         with isolate_rng():
-            trainer.fit_loop.setup_data()
+            lightning_internals.set_up_train_loader(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.val_dataloaders is None and trainer.enable_validation:  # The first validation is some epochs away.
             with isolate_rng():
-                loaders = trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
+                loaders = lightning_internals.requested_validation_loaders(trainer)
             for loader in (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened:
                 self.held_out(trainer, loader)
 
@@ -78,13 +79,13 @@ class ValidationGuard(Callback):
 
 def _exact_monitor(trainer: Trainer) -> str | None:
     """The name of a figure that a callback or a scheduler waits for, and that validation may have to log."""
-    names = (getattr(one, "monitor", None) for one in (*vars(trainer)["callbacks"], *trainer.lr_scheduler_configs))
-    return next((name for name in names if isinstance(name, str) and not _NEEDS_NO_VALIDATION.fullmatch(name)), None)
+    names = (name for _, name in lightning_internals.monitors(trainer))
+    return next((name for name in names if not _NEEDS_NO_VALIDATION.fullmatch(name)), None)
 
 
 def overlap(train_loader: Any, held_out_loaders: list[Any]) -> str | None:
     """What the held-out loaders have of the training data, in words, or None."""
-    trained, held_out = Sources([train_loader]), Sources(held_out_loaders)
+    trained, held_out = LoaderRows([train_loader]), LoaderRows(held_out_loaders)
     if not held_out.parts or not trained.parts:
         return None
     if any(part.shares_rows_with(other) for part in held_out.parts for other in trained.parts):
@@ -99,7 +100,7 @@ def overlap(train_loader: Any, held_out_loaders: list[Any]) -> str | None:
     return None
 
 
-def _read(trained: list[Source], held_out: list[Source]) -> tuple[list[Digests], list[Digests]]:
+def _read(trained: list[DatasetRows], held_out: list[DatasetRows]) -> tuple[list[Digests], list[Digests]]:
     """Read from all in turn while there is time. Indices that both sides use come first, where a copy shows at once."""
     ours, theirs = (np.concatenate([part.indices for part in side]) for side in (held_out, trained))
     first = ours[np.isin(ours, theirs)]

@@ -13,13 +13,13 @@ from lightning_dp.engine.trees import leaves_of
 from lightning_dp.guards.no_harm.influence import Influence
 from lightning_dp.guards.no_harm.made_up import MadeUp, is_part_of_example
 from lightning_dp.guards.no_harm.made_up_step import Failed, MadeUpStep
-from lightning_dp.guards.no_trace.holders import ABSENT, Dictionary, Write
+from lightning_dp.guards.no_trace.holders import ABSENT, DictHolder, Write
 from lightning_dp.guards.no_trace.reach import is_table
 from lightning_dp.guards.no_trace.snapshot import Snapshot
 from lightning_dp.guards.no_trace.tensors import TensorCopy
 
 
-class Verdict(NamedTuple):
+class WriteDependence(NamedTuple):
     """On one place that a step writes to."""
 
     write: Write
@@ -44,7 +44,7 @@ def writes_by_place(snapshot: Snapshot) -> Iterator[tuple[Hashable, Write]]:
     for holder in snapshot.changed():
         numbered: Counter[int] = Counter()
         for write in holder.writes():
-            if isinstance(holder, Dictionary) and write.before is ABSENT and type(write.key) is int:
+            if isinstance(holder, DictHolder) and write.before is ABSENT and type(write.key) is int:
                 numbered[id(write.owner)] += 1
                 yield (id(write.owner), ABSENT, numbered[id(write.owner)]), write
             else:
@@ -56,7 +56,7 @@ def is_new_in(snapshot: Snapshot) -> Any:
     return lambda value: is_part_of_example(value) and not snapshot.holds(value) and snapshot.enters(value)
 
 
-def judge(step: MadeUpStep, snapshot: Snapshot, inputs: list[MadeUp], main: Any) -> dict[Hashable, Verdict]:
+def judge(step: MadeUpStep, snapshot: Snapshot, inputs: list[MadeUp], main: Any) -> dict[Hashable, WriteDependence]:
     """`main` gives the batch of the public pass, and `inputs` are others. Raises `Failed` if `main` does not run."""
     first, again = _observe(step, snapshot, main()), _observe(step, snapshot, main())
     others = []
@@ -71,23 +71,23 @@ def judge(step: MadeUpStep, snapshot: Snapshot, inputs: list[MadeUp], main: Any)
     return verdicts
 
 
-def _verdict(seen: list[_Seen], first: _Seen | None, again: _Seen | None, is_always: bool) -> Verdict:
+def _verdict(seen: list[_Seen], first: _Seen | None, again: _Seen | None, is_always: bool) -> WriteDependence:
     """What differs between two passes on one input, such as a time or a handle's number, does not come from it."""
     own = seen[0]
     write = own.write._replace(after=None)
     if first is None or again is None:
-        return Verdict(write, (), is_conditional=first is None)
+        return WriteDependence(write, (), is_conditional=first is None)
     has_steady_key = first.write.key == again.write.key
     if not is_always or (has_steady_key and any(other.write.key != own.write.key for other in seen)):
-        return Verdict(write, (), is_conditional=True)
+        return WriteDependence(write, (), is_conditional=True)
     if any(len(other.leaves) != len(own.leaves) for other in (*seen, again)):
-        return Verdict(write, (True,) * len(own.leaves), is_conditional=False)
+        return WriteDependence(write, (True,) * len(own.leaves), is_conditional=False)
     leaves = tuple(
         own.influenced[index]
         or (are_alike(leaf, again.leaves[index]) and not all(are_alike(leaf, other.leaves[index]) for other in seen))
         for index, leaf in enumerate(own.leaves)
     )
-    return Verdict(write, leaves, is_conditional=False)
+    return WriteDependence(write, leaves, is_conditional=False)
 
 
 def _observe(step: MadeUpStep, snapshot: Snapshot, batch: Any, nudges: bool = False) -> dict[Hashable, _Seen]:

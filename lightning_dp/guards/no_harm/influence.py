@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_dp._compat.torch_internals import TorchDispatchMode, memory_of, tree_leaves, tree_map_only, written_by
+from lightning_dp._compat.torch_internals import (
+    TorchDispatchMode,
+    memory_of,
+    reads_a_number,
+    tree_leaves,
+    tree_map_only,
+    written_by,
+)
 
 
 class Influence(TorchDispatchMode):
@@ -32,7 +39,7 @@ class Influence(TorchDispatchMode):
         takes_shape_only = name.startswith("new_") or name.endswith("_like")
         if takes_shape_only or not any(map(self.reaches, tree_leaves((args, kwargs)))):
             return output
-        if self._nudges and name == "_local_scalar_dense" and not isinstance(output, bool):
+        if self._nudges and reads_a_number(func) and not isinstance(output, bool):
             return output + 1
         results = (*tree_leaves(output), *written_by(func, args, kwargs))
         self._influenced.update(_memory(result) for result in results if isinstance(result, Tensor))

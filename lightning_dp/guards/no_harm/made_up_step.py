@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from lightning_dp.engine.alone import Alone, loss_in
 from lightning_dp.engine.seeding import seeded
+from lightning_dp.engine.single_example import SingleExampleMode, loss_in
 from lightning_dp.errors import PrivacyError
 from lightning_dp.guards.no_harm.influence import CheckedOnTheCpu
 from lightning_dp.guards.no_harm.made_up import MadeUp, Template
@@ -34,7 +34,7 @@ class MadeUpStep:
         is_safe = is_proven or self._device.type == "cpu"
         with seeded(seed, self._device), _silenced(), contextlib.nullcontext() if is_safe else CheckedOnTheCpu():
             try:
-                with self._guard.plain_pass(), Alone():
+                with self._guard.plain_pass(), SingleExampleMode():
                     return self._step(batch)
             except Exception:
                 raise Failed from None

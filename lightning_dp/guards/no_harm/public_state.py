@@ -14,11 +14,11 @@ from torch import Tensor
 from lightning_dp.engine.trees import flatten, rebuild
 from lightning_dp.engine.withheld import withhold, withhold_leaf
 from lightning_dp.errors import PrivacyError
-from lightning_dp.guards.no_harm.dependence import Verdict, is_new_in, judge, writes_by_place
+from lightning_dp.guards.no_harm.dependence import WriteDependence, is_new_in, judge, writes_by_place
 from lightning_dp.guards.no_harm.made_up import MadeUp
 from lightning_dp.guards.no_harm.made_up_step import Failed, MadeUpStep
 from lightning_dp.guards.no_trace.guard import StateGuard
-from lightning_dp.guards.no_trace.holders import ABSENT, Dictionary, Fields, Holder, Sequence, Write
+from lightning_dp.guards.no_trace.holders import ABSENT, DictHolder, Fields, Holder, ListHolder, Write
 from lightning_dp.guards.no_trace.seals import Seal
 from lightning_dp.guards.no_trace.tensors import TensorCopy
 
@@ -28,7 +28,7 @@ class PublicState:
         """`batch` gives the made-up input, and `others` are more of them to compare it with."""
         self._guard, self._snapshot, self._step = guard, guard.snapshot, step
         self._batch, self._others = batch, others
-        self._verdicts: dict[Hashable, Verdict] | None = None
+        self._verdicts: dict[Hashable, WriteDependence] | None = None
         #: By id, objects whose attributes work only together, and not with placeholders. They are left as they were.
         self._frozen: set[int] = set()
         #: Each placeholder that stands for an attribute or an item, as the write that puts it there.
@@ -114,10 +114,10 @@ class PublicState:
             self.withheld_names.add(write.name)
         return {write.place: write for write in replacements if not _is_collected(write)}
 
-    def _replacements(self, write: Write, verdict: Verdict) -> list[Write]:
+    def _replacements(self, write: Write, verdict: WriteDependence) -> list[Write]:
         holder = write.holder
         is_new_key = verdict.is_conditional and write.before is ABSENT and isinstance(holder, Fields)
-        if isinstance(holder, Fields | Sequence) and not (
+        if isinstance(holder, Fields | ListHolder) and not (
             is_new_key or write.after is ABSENT or type(write.after) is bool
         ):
             before = write.before.content if type(write.before) is Seal else write.before
@@ -127,7 +127,7 @@ class PublicState:
             return list(self._in_place_of(holder.target))
         return []
 
-    def _with_placeholders(self, value: Any, verdict: Verdict) -> Any:
+    def _with_placeholders(self, value: Any, verdict: WriteDependence) -> Any:
         leaves: list[Any] = []
         structure = flatten(value, leaves, is_new_in(self._snapshot))
         chosen = verdict.leaves if len(verdict.leaves) == len(leaves) else [True] * len(leaves)
@@ -135,7 +135,7 @@ class PublicState:
 
     def _in_place_of(self, tensor: Tensor) -> Iterator[Write]:
         for holder in self._snapshot.holders():
-            if isinstance(holder, Dictionary) and any(item is tensor for item in holder.saved):
+            if isinstance(holder, DictHolder) and any(item is tensor for item in holder.saved):
                 keys = (key for key, item in holder.fields().items() if item is tensor)
                 yield from (Write(holder, holder.target, key, tensor, withhold(tensor)) for key in keys)
 

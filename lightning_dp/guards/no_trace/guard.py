@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lightning_dp._compat.torch_internals import plain_execution
+from lightning_dp._compat.torch_internals import MODULE_REGISTRIES, plain_execution
 from lightning_dp.guards.no_trace.holders import Holder, Pickled
 from lightning_dp.guards.no_trace.snapshot import Snapshot
 from lightning_dp.guards.no_trace.tensors import TensorCopy, WriteBarrier
@@ -16,7 +16,7 @@ from lightning_dp.guards.no_trace.tensors import TensorCopy, WriteBarrier
 Item = TypeVar("Item")
 
 # What is kept in these goes into checkpoints or steers the optimizer, so it can be neither dropped nor withheld.
-_REGISTRIES = ("_parameters", "_buffers", "_modules", "param_groups")
+_REGISTRIES = (*MODULE_REGISTRIES, "param_groups")
 
 
 class Scope(NamedTuple):

@@ -124,7 +124,7 @@ def _paired(contents: list[Any]) -> dict[Any, Any]:
     return dict(zip(contents[:half], contents[half:], strict=True))
 
 
-class Dictionary(Fields):
+class DictHolder(Fields):
     """A dict, or with an `instance` its attributes. A subclass's own methods are bypassed."""
 
     def __init__(self, target: dict, label: str, instance: Any = None) -> None:
@@ -191,7 +191,7 @@ class Slots(Fields):
         return ((slot.__name__, value) for slot, value in _paired(self.saved).items())
 
 
-class Cell(Fields):
+class ClosureHolder(Fields):
     """A variable of a closure."""
 
     target: CellType
@@ -208,7 +208,7 @@ class Cell(Fields):
             self.target.cell_contents = value
 
 
-class Sequence(Holder):
+class ListHolder(Holder):
     """A list or a deque. An appended item's key counts from the end, so it is the same at any length."""
 
     def __init__(self, target: list | deque, label: str) -> None:
@@ -241,7 +241,7 @@ class Sequence(Holder):
         return self._base.__getitem__(self.target, key) if key < self._base.__len__(self.target) else ABSENT
 
 
-class Members(Holder):
+class SetHolder(Holder):
     """A set."""
 
     def __init__(self, target: set, label: str) -> None:
@@ -336,7 +336,7 @@ class Buffer(Contents):
         self.target[:] = self.saved
 
 
-class Table(Contents):
+class DataFrameHolder(Contents):
     """A pandas DataFrame or Series, whose insides change when it is only read."""
 
     def read(self) -> Any:

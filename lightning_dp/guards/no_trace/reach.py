@@ -67,22 +67,24 @@ class Reach:
         kind = type(value)
         found: list[Holder] = [holders.Slots(value, label)] if slots_of(kind) else []  # type: ignore[arg-type]
         if issubclass(kind, dict):
-            found.append(holders.Dictionary(value, label))
+            found.append(holders.DictHolder(value, label))
         elif issubclass(kind, list | deque):
-            found.append(holders.Sequence(value, label))
+            found.append(holders.ListHolder(value, label))
         elif issubclass(kind, set):
-            found.append(holders.Members(value, label))
+            found.append(holders.SetHolder(value, label))
         elif issubclass(kind, type):
             return [holders.ClassAttributes(value, label)]
         elif kind is FunctionType and not value.__code__.co_qualname.startswith(self._running):
             names = value.__code__.co_freevars
-            found += [holders.Cell(cell, name) for name, cell in zip(names, value.__closure__ or (), strict=True)]
+            found += [
+                holders.ClosureHolder(cell, name) for name, cell in zip(names, value.__closure__ or (), strict=True)
+            ]
         elif issubclass(kind, np.ndarray) and value.flags.writeable:
             found.append(holders.Array(value, label))
         elif issubclass(kind, bytearray | array.array):
             found.append(holders.Buffer(value, label))
         elif is_table(value):
-            found.append(holders.Table(value, label))
+            found.append(holders.DataFrameHolder(value, label))
         elif _shows_state_to_pickle(kind):  # type: ignore[arg-type]
             with contextlib.suppress(Exception):  # It cannot be pickled, as a generator function cannot.
                 found.append(holders.Pickled(value, label))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lightning_dp._compat.torch_internals import without_torch_functions
 from lightning_dp.guards.no_trace import reach
-from lightning_dp.guards.no_trace.holders import Dictionary, Holder, Pickled, Property, are_identical
+from lightning_dp.guards.no_trace.holders import DictHolder, Holder, Pickled, Property, are_identical
 from lightning_dp.guards.no_trace.reach import ATOMS, Reach
 from lightning_dp.guards.no_trace.seals import Seal, can_seal
 from lightning_dp.guards.no_trace.tensors import WatchedTensors
@@ -143,7 +143,7 @@ class Snapshot:
             holder.save()
             recent.holders.append(holder)
         self._walk([child for holder in self._changing_holders for child in holder.children()], recent)
-        recent.holders += [Dictionary(vars(owner), type(owner).__name__, owner) for owner in shallow]
+        recent.holders += [DictHolder(vars(owner), type(owner).__name__, owner) for owner in shallow]
         recent.close()
         # What has piled up in a growing list is quicker to check in the first region.
         self._is_stale = len(recent.objects) > len(self._regions[0].objects) // 8 + 256
@@ -185,7 +185,7 @@ class Snapshot:
             if reach.has_attributes(value) and not self.holds(attributes := vars(value)):
                 region.objects[id(attributes)] = attributes
                 region.instances.append(value)
-                holders.append(own := Dictionary(attributes, label, value))
+                holders.append(own := DictHolder(attributes, label, value))
                 if self._seal_large_attributes(own):
                     own.save()
             region.holders += holders

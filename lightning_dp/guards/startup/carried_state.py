@@ -39,7 +39,7 @@ def refuse_stalled_state(passes: SinglePasses, row: int) -> None:
     if _differ(passes, (row,), (row, row)):
         raise PrivacyError(f"The loss depends on state that `training_step` updates. {_NO_MADE_UP_INPUT}")
     for write in passes.writes([row]):
-        if isinstance(write.holder, holders.Sequence) and write.before is holders.ABSENT:
+        if isinstance(write.holder, holders.ListHolder) and write.before is holders.ABSENT:
             raise PrivacyError(f"`training_step` collects values in `{write.name}`. {_NO_MADE_UP_INPUT}")
 
 

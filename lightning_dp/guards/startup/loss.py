@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_dp.errors import PrivacyError
-from lightning_dp.guards.startup.loss_passes import NoEvidence, Parts, Passes
+from lightning_dp.guards.startup.loss_passes import BatchPasses, NoEvidence, TrainedParts
 from lightning_dp.guards.startup.loss_terms import FixedWeights
 
 # A class of 1% is among this many rows 99 times in 100.
@@ -68,7 +68,7 @@ def refuse_loss_that_needs_its_batch(
     """
     if min(rows, batch_size) < 2:
         return
-    passes = Passes(step, trial, parameters, progress)
+    passes = BatchPasses(step, trial, parameters, progress)
     sample = random.Random(0).sample(range(rows), min(rows, max(_ROWS, batch_size)))
     size = max(2, min(batch_size, physical_size))
     with contextlib.suppress(NoEvidence):
@@ -77,7 +77,7 @@ def refuse_loss_that_needs_its_batch(
     _refuse_coupling(passes, sample, size // 2 if passes.observer.has_autocast else size)
 
 
-def _refuse_untrained_parts(passes: Passes, sample: list[int], batch_size: int, size: int) -> None:
+def _refuse_untrained_parts(passes: BatchPasses, sample: list[int], batch_size: int, size: int) -> None:
     """Look for a batch that trains a parameter, or has a term in its loss, that none of its examples does."""
     singles = passes.parts(sample[:1], seed=0)
     for start in range(0, min(len(sample), _ROWS), size):
@@ -98,7 +98,7 @@ def _refuse_untrained_parts(passes: Passes, sample: list[int], batch_size: int, 
         raise PrivacyError(_NOISE_ALONE.format("the model"))
 
 
-def _parts_of_batch_only(passes: Passes, batch: list[int], singles: Parts, seed: int) -> Parts:
+def _parts_of_batch_only(passes: BatchPasses, batch: list[int], singles: TrainedParts, seed: int) -> TrainedParts:
     """What `batch` trains and no example does. Adds to `singles` what the examples that it runs do train."""
     draws = random.Random(seed)
     backward = len(singles.parameters) < len(passes.parameters)
@@ -107,16 +107,16 @@ def _parts_of_batch_only(passes: Passes, batch: list[int], singles: Parts, seed:
     for _ in range(3):
         for row in batch:
             if not whole.beyond(singles):
-                return Parts()
+                return TrainedParts()
             singles.add(passes.parts([row], draws.getrandbits(31)))
         for _ in range(4):
             if not whole.beyond(singles):
-                return Parts()
+                return TrainedParts()
             whole.keep(passes.parts(batch, draws.getrandbits(31), backward))
     return whole.beyond(singles)
 
 
-def _refuse_coupling(passes: Passes, sample: list[int], size: int) -> None:
+def _refuse_coupling(passes: BatchPasses, sample: list[int], size: int) -> None:
     """Swap the ends of a few batches, and rule out the innocent causes of any interaction between the ends."""
     candidates = sample
     for attempt in range(6):
@@ -149,7 +149,7 @@ def _swapped(rows: list[int], size: int) -> list[list[int]]:
     return [left + middle + right for left in ends for right in ends]
 
 
-def _alike(passes: Passes, rows: list[int]) -> list[int]:
+def _alike(passes: BatchPasses, rows: list[int]) -> list[int]:
     """The most rows that make tensors of the same sizes. Swapping them shifts nobody's random numbers or padding."""
     groups = defaultdict(list)
     for row in rows:
@@ -159,7 +159,9 @@ def _alike(passes: Passes, rows: list[int]) -> list[int]:
     return max(groups.values(), key=len, default=[])
 
 
-def _interaction(passes: Passes, batches: list[list[int]], seed: int, weights: FixedWeights | None = None) -> Tensor:
+def _interaction(
+    passes: BatchPasses, batches: list[list[int]], seed: int, weights: FixedWeights | None = None
+) -> Tensor:
     """g(a, a) - g(a, b) - g(b, a) + g(b, b), which is zero for a sum over examples. Zero also if it is negligible."""
     sketches, sizes = [], set()
     for batch in batches:
@@ -173,7 +175,7 @@ def _interaction(passes: Passes, batches: list[list[int]], seed: int, weights: F
     return interaction * (interaction.norm() > share * max(float(sketch.norm()) for sketch in sketches))
 
 
-def _is_weighted_sum(passes: Passes, batch: list[int], seed: int) -> bool:
+def _is_weighted_sum(passes: BatchPasses, batch: list[int], seed: int) -> bool:
     """Whether the batch only chooses how much each example counts, as when it keeps the hardest ones."""
     whole = passes.sketch(batch, seed)
     try:
@@ -184,7 +186,7 @@ def _is_weighted_sum(passes: Passes, batch: list[int], seed: int) -> bool:
     return bool(residual.norm() < max(1e-4, passes.observer.rounding / 2) * whole.norm())
 
 
-def _is_systematic(passes: Passes, batches: list[list[int]], weights: FixedWeights, first: Tensor) -> bool:
+def _is_systematic(passes: BatchPasses, batches: list[list[int]], weights: FixedWeights, first: Tensor) -> bool:
     """Whether the interaction keeps its direction from seed to seed.
 
     Swapping rows can hand an example other random numbers. That gives an interaction too, but one that is as likely

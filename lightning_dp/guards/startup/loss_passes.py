@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from lightning_dp._compat.torch_internals import TorchDispatchMode
-from lightning_dp.engine.alone import Alone, loss_in
 from lightning_dp.engine.branches import Randomness
 from lightning_dp.engine.seeding import python_random_state, seeded
+from lightning_dp.engine.single_example import SingleExampleMode, loss_in
 from lightning_dp.errors import PrivacyError
 from lightning_dp.guards.startup.loss_terms import FixedWeights, term_kinds
 from lightning_dp.guards.startup.single_passes import fold
@@ -25,7 +25,7 @@ class NoEvidence(Exception):
 
 
 @dataclass
-class Parts:
+class TrainedParts:
     """What a pass trains: the names of the parameters that get a gradient, and the kinds of term in its loss."""
 
     parameters: set[str] = field(default_factory=set)
@@ -34,18 +34,18 @@ class Parts:
     def __bool__(self) -> bool:
         return bool(self.parameters or self.terms)
 
-    def add(self, other: "Parts") -> None:
+    def add(self, other: "TrainedParts") -> None:
         self.parameters |= other.parameters
         self.terms |= other.terms
 
-    def keep(self, other: "Parts") -> None:
+    def keep(self, other: "TrainedParts") -> None:
         self.parameters &= other.parameters
         self.terms &= other.terms
 
-    def beyond(self, other: "Parts") -> "Parts":
+    def beyond(self, other: "TrainedParts") -> "TrainedParts":
         """torch may compute the same term with other operations for one row, so a term counts only as one more."""
         terms = self.terms - other.terms if len(self.terms) > len(other.terms) else set()
-        return Parts(self.parameters - other.parameters, terms)
+        return TrainedParts(self.parameters - other.parameters, terms)
 
 
 class _Reads(TorchDispatchMode):
@@ -58,7 +58,7 @@ class _Reads(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Observer(Alone):
+class _Observer(SingleExampleMode):
     """Notes the coarsest precision that the step computes in, and the sizes of what it computes."""
 
     def __init__(self, device: torch.device, keeps_autocast: bool) -> None:
@@ -87,7 +87,7 @@ class _Observer(Alone):
         return output
 
 
-class Passes:
+class BatchPasses:
     """Each method makes one pass, and leaves the model and the random number generators as they were."""
 
     def __init__(
@@ -113,25 +113,25 @@ class Passes:
         with forgetting, self._loss(rows, seed=0) as loss:
             return loss is not None and bool(loss.isfinite() and loss != 0)
 
-    def parts(self, rows: Sequence[int], seed: int, backward: bool = True) -> Parts:
+    def parts(self, rows: Sequence[int], seed: int, backward: bool = True) -> TrainedParts:
         """What these rows train; without `backward`, only the terms. What is not finite trains nothing."""
         reads = _Reads()
         is_watched = len(rows) > 1 and not self.may_hide_terms
         with self._loss(rows, seed, reads if is_watched else None) as loss:
             self.may_hide_terms |= reads.has_read
             if loss is None:
-                return Parts()
+                return TrainedParts()
             kinds = term_kinds(loss)
             self.may_hide_terms |= len(rows) > 1 and not all(kinds.values())
             terms = {kind for kind, has_weight in kinds.items() if has_weight}
             if not backward:
-                return Parts(terms=terms if loss.isfinite() else set())
+                return TrainedParts(terms=terms if loss.isfinite() else set())
             norms = torch.stack([part.norm() for part in self._folded({loss: None})]).cpu()
         if not norms.isfinite().all():
-            return Parts()
+            return TrainedParts()
         # Rounding must not pass for a batch's gradient. For an example, any gradient will do.
         is_trained = norms > (1e-6 * norms.max() if len(rows) > 1 else 0)
-        return Parts(set(itertools.compress(self.parameters, is_trained.tolist())), terms)
+        return TrainedParts(set(itertools.compress(self.parameters, is_trained.tolist())), terms)
 
     def sketch(self, rows: Sequence[int], seed: int, weights: FixedWeights | None = None) -> Tensor:
         """A short linear summary of the gradient, which is taken with fixed `weights` if they are given."""

@@ -5,18 +5,16 @@ written, so it is enough to follow them in the autograd graph and to replace the
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from lightning_dp._compat.torch_internals import euclidean_norm, output_shape, takes_mean
 from lightning_dp.engine.arithmetic import precise
 
 # Paths multiply where sums are reused. Past this many, the loss is left unjudged.
 _MOST_PATHS = 20_000
-# How ATen numbers `reduction="mean"`.
-_MEAN = 1
 
 
 class FixedWeights:
@@ -42,7 +40,7 @@ def term_kinds(loss: Tensor) -> dict[str, bool]:
     """The kinds of term that `loss` adds up, named for their last operation, and whether each has any weight."""
     kinds: dict[str, bool] = {}
     for edge, weights in _weighted_terms(loss, through_rescaling=False):
-        is_empty = not all(_shape(source).numel() for source in _inputs(edge.node))
+        is_empty = not all(output_shape(source).numel() for source in _inputs(edge.node))
         kinds[edge.node.name()] = kinds.get(edge.node.name(), False) or (bool(weights.any()) and not is_empty)
     return kinds
 
@@ -81,7 +79,7 @@ def _pass_on(edge: GradientEdge, weights: Tensor, through_rescaling: bool) -> li
     if not is_linear and not (through_rescaling and _only_rescales(edge)):
         return None
     return [
-        (source, derivative.detach().to_dense().sum_to_size(_shape(source)))
+        (source, derivative.detach().to_dense().sum_to_size(output_shape(source)))
         for source, derivative in inputs
         if is_linear or _is_from_examples(source)
     ]
@@ -91,12 +89,12 @@ def _only_rescales(edge: GradientEdge) -> bool:
     """Whether a nonlinear operation applies a learnt weight, or is a function of one total, as a root of a mean is."""
     inputs = _inputs(edge.node)
     sources = [source for source in inputs if _is_from_examples(source)]
-    if any(_shape(source).numel() != _shape(edge).numel() for source in sources):
+    if any(output_shape(source).numel() != output_shape(edge).numel() for source in sources):
         return False
-    if len(sources) == 1 and len(inputs) > 1 and len(_shape(edge)) <= 1:
+    if len(sources) == 1 and len(inputs) > 1 and len(output_shape(edge)) <= 1:
         return True
     # Go by axes, not by size: a selection that happens to hold one row is no total.
-    is_of_totals = not _shape(edge) and not any(_shape(source) for source in sources)
+    is_of_totals = not output_shape(edge) and not any(output_shape(source) for source in sources)
     return is_of_totals and (len(sources) == 1 or len(_totals(edge)) == 1)
 
 
@@ -106,7 +104,7 @@ def _totals(edge: GradientEdge) -> set[Node]:
     while waiting:
         node = waiting.pop()
         for source in _inputs(node):
-            if _shape(source):
+            if output_shape(source):
                 if _is_from_examples(source):
                     totals.add(node)
             elif source.node not in seen:
@@ -120,7 +118,7 @@ def _is_from_examples(edge: GradientEdge) -> bool:
     seen, waiting = {edge}, [edge]
     while waiting:
         edge = waiting.pop()
-        if len(_shape(edge)) > 1:
+        if len(output_shape(edge)) > 1:
             return True
         new = set(_inputs(edge.node)) - seen
         seen |= new
@@ -132,14 +130,8 @@ def _inputs(node: Node) -> list[GradientEdge]:
     return [GradientEdge(source, index) for source, index in node.next_functions if source is not None]
 
 
-def _shape(edge: GradientEdge) -> torch.Size:
-    return torch.Size(edge.node._input_metadata[edge.output_nr].shape)
-
-
-def _inner_divisor(node: Any) -> float:
+def _inner_divisor(node: Node) -> float:
     """What a fused operation divides its gradient by: a loss by its count if it takes a mean, a norm by its value."""
-    if getattr(node, "_saved_reduction", None) == _MEAN:
-        return _shape(_inputs(node)[0]).numel()
-    if getattr(node, "_saved_ord", None) == 2 and node._saved_result.dim() == 0:
-        return float(node._saved_result.detach()) or 1.0
-    return 1.0
+    if takes_mean(node):
+        return output_shape(_inputs(node)[0]).numel()
+    return euclidean_norm(node) or 1.0

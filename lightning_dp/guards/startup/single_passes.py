@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_dp.engine.alone import Alone
 from lightning_dp.engine.arithmetic import precise, squared_norms
 from lightning_dp.engine.branches import Randomness
 from lightning_dp.engine.engine import plain_gradient
 from lightning_dp.engine.seeding import seeded
+from lightning_dp.engine.single_example import SingleExampleMode
 from lightning_dp.guards.no_trace.guard import StateGuard
 from lightning_dp.guards.no_trace.holders import Write
 from lightning_dp.guards.no_trace.tensors import TensorCopy
@@ -81,7 +81,7 @@ class SinglePasses:
     def _run(self, rows: Sequence[int]) -> Any:
         with seeded(0, self.device):
             randomness = Randomness(self.device)
-            with Alone():
+            with SingleExampleMode():
                 output = self._step(rows)
             own = (holder for holder in self._guard.snapshot.generators() if type(holder.target) is torch.Generator)
             self.has_drawn = randomness.was_used() or any(holder.has_changed() for holder in own)

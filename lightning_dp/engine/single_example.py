@@ -44,7 +44,7 @@ _REFUSALS: dict[Any, tuple[Callable[[tuple, dict], bool], str]] = {
 }
 
 
-class Alone(TorchFunctionMode):
+class SingleExampleMode(TorchFunctionMode):
     """Refuses operations that write data into the model, and keeps the weight in a class-weighted mean."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:

@@ -25,15 +25,14 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_dp._compat.torch_internals import is_mapped, version
+from lightning_dp._compat.lightning_internals import MODULE_RECORDS
+from lightning_dp._compat.torch_internals import FORWARD_HOOKS, MODULE_REGISTRIES, is_mapped, version
 from lightning_dp.guards.no_trace.reach import is_table
 from lightning_dp.guards.no_trace.seals import Seal
 
 _SCALARS = {bool, int, float, complex, str, bytes, type(None), range, torch.dtype, torch.device}
-_SKIPPED = {"_trainer", "_hparams_initial", "_metric_attributes"} | (
-    vars(nn.Module()).keys()
-    - {"training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
-)
+# What torch and Lightning keep on a module, apart from the parts that decide its output.
+_SKIPPED = MODULE_RECORDS | (vars(nn.Module()).keys() - {"training", *MODULE_REGISTRIES, *FORWARD_HOOKS})
 # What a step reads of the Trainer is watched by itself. The others give a step nothing.
 _OPAQUE = (Trainer, Strategy, Logger, logging.Logger, io.IOBase, Metric)
 # Compiled code from anywhere else is taken to read the world outside.

@@ -2,15 +2,21 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from lightning.pytorch import Trainer
 
+from lightning_dp._compat import lightning_internals
+from lightning_dp._compat.patching import replaced
 from lightning_dp.engine.branches import Lazy
 from lightning_dp.engine.seeding import python_random_state
-from lightning_dp.guards.logs.withholding import shadowed
-from lightning_dp.strategy.python_state import CodeReads, describe
-from lightning_dp.strategy.user_step import UserStep
+from lightning_dp.guards.replay_inputs.python_state import CodeReads, describe
+
+
+class StepWithArguments(Protocol):
+    """The user's step, with what it is given after the batch."""
+
+    arguments: tuple[Any, ...]
 
 
 class _Spy:
@@ -37,7 +43,7 @@ class WatchedInputs:
     Privacy rests on it too: the private batch size decides whether a pass is replayed, so the two must not differ.
     """
 
-    def __init__(self, trainer: Trainer, step: UserStep) -> None:
+    def __init__(self, trainer: Trainer, step: StepWithArguments) -> None:
         self._trainer, self._step = trainer, step
         self._device_type = trainer.strategy.root_device.type
         self._trainer_reads: set[str] = set()
@@ -62,8 +68,8 @@ class WatchedInputs:
 
         watched = tuple(_WatchedIndex(read_index) for _ in arguments)
         with (
-            shadowed(module, _trainer=_Spy(self._trainer, self._trainer_reads)),
-            shadowed(self._step, arguments=watched),
+            lightning_internals.with_trainer(module, _Spy(self._trainer, self._trainer_reads)),
+            replaced(self._step, "arguments", watched),
             self._code.tracing(),
         ):
             yield
