@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ from lightning_dp import DPStrategy, PrivacyBudget, PrivacyReport
 from lightning_dp.cli import catalogue, main
 from lightning_dp.tuning import search
 from tests.docs import readers_files
-from tests.docs.pages import BLOCK, PAGES, commands
+from tests.docs.pages import BLOCK, PAGES, ROOT, commands
 from tests.helpers import Task, mlp, quiet_trainer, table
 
 # They go before an example's own options, which therefore win.
@@ -29,12 +30,17 @@ CUT_SHORT = {
 }
 # With one of these a run needs the network or more processes, so it goes only as far as its config.
 ONLY_PARSED = {"--data.download", "--trainer.devices"}
+# These pages get no ready-made model or data, since a newcomer pastes them into an empty session.
+SELF_CONTAINED = ["README.md", "docs/tutorial.md"]
 
 
 class Model(Task):
     def __init__(self):
         super().__init__(mlp())
         self.register_buffer("centre", torch.zeros(4))
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.loss(self.net, batch))
 
 
 class Records(L.LightningDataModule):
@@ -61,6 +67,8 @@ def run_python(code):
         "dataset": data,
         "features": data.tensors[0],
         "train_loader": DataLoader(data, batch_size=32),
+        "proxy_train_loader": DataLoader(table(128), batch_size=32),
+        "proxy_val_loader": DataLoader(table(64), batch_size=32),
         "patient_ids": torch.arange(64) // 2,
         "trainer": quiet_trainer(DPStrategy(), [PrivacyBudget(3.0)]),
     }
@@ -106,7 +114,8 @@ def test_examples_run(page, monkeypatch, capsys):
 
     for language, block in blocks:
         if language == "python":
-            run_python(block)
+            if page not in SELF_CONTAINED:
+                run_python(block)
         elif language == "yaml":
             run_config(block)
         elif language == "csv":  # the input of the `predict` that follows it
@@ -119,11 +128,30 @@ def test_examples_run(page, monkeypatch, capsys):
                 assert capsys.readouterr().out.startswith("\n".join(shown))
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", SELF_CONTAINED)
+def test_a_newcomers_pages_run_as_pasted(page):
+    session = {"__name__": "__main__"}
+    for language, block in BLOCK.findall(PAGES[page]):
+        if language == "python":
+            exec(block, session)
+    assert 2.94 < session["trainer"].strategy.report().epsilon <= 3
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda script: script.name)
+def test_each_script_spends_its_budget_and_the_manual_points_to_it(script):
+    report = runpy.run_path(str(script), run_name="__main__")["report"]
+    assert 2.94 < report.epsilon <= 3
+    assert not report.caveats
+    assert any(f"examples/{script.name})" in text for text in PAGES.values())
+
+
 def test_the_accuracy_benchmark_takes_the_options_shown(monkeypatch):
     for folder in ("creditcard", "deepdrid", "mnist", "movietweetings"):
         Path(folder).mkdir()
     measured = set()
-    for options in re.findall(r"^python -m benchmarks\.accuracy (.*)", PAGES["docs/accuracy.md"], re.MULTILINE):
+    for options in re.findall(r"^python -m benchmarks\.accuracy (.*)", PAGES["docs/results.md"], re.MULTILINE):
         monkeypatch.setattr(sys, "argv", ["accuracy", *options.split()])
         measured |= set(parse().data)
     assert measured == set(CUT_SHORT)

@@ -25,6 +25,7 @@ def test_links_lead_to_files_and_headings(page):
         assert not anchor or anchor in anchors(target)
 
 
-def test_the_readme_or_the_list_of_recipes_leads_to_every_page():
-    linked = {target for page in ("README.md", "docs/recipes.md") for target, _ in links(page)}
+def test_the_readme_or_an_index_leads_to_every_page():
+    indexes = ("README.md", "docs/index.md", "docs/recipes/index.md")
+    linked = {target for page in indexes for target, _ in links(page)}
     assert set(PAGES) - linked == {"README.md"}
