@@ -69,15 +69,15 @@ def refusing_damage(name: object, remedy: str = _RESTORE, also: tuple[type[Excep
         raise UnreadableError(f"{name} is damaged ({cause}). {remedy}") from error
 
 
-def read_bytes(path: Path) -> bytes:
+def require_small(path: Path) -> None:
     if path.stat().st_size > MOST_BYTES:
         raise UnreadableError(f"{path} is over {MOST_BYTES >> 20} MiB, the most that is read. Check the path.")
-    return path.read_bytes()
 
 
 def read_json(path: Path, remedy: str = _RESTORE) -> Fields:
+    require_small(path)
     with refusing_damage(path, remedy):
-        fields = json.loads(read_bytes(path))
+        fields = json.loads(path.read_bytes())
         if not isinstance(fields, dict):
             raise TypeError("it is not a JSON object")
         return fields
@@ -85,11 +85,11 @@ def read_json(path: Path, remedy: str = _RESTORE) -> Fields:
 
 def json_text(content: Any, indent: int | None = 2) -> str:
     """Strict JSON, which has no infinity or NaN. They are written as null."""
-    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=indent) + "\n"
+    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=indent)
 
 
 def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
-    write_text(path, json_text(content, indent))
+    write_text(path, json_text(content, indent) + "\n")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -15,13 +15,18 @@ def percent(ratio: float | None) -> str:
 
 
 def printable(text: str) -> str:
-    """A key could hold a line break or a terminal's escape code."""
+    """Escape line breaks and terminal codes, so that a name cannot pass for another line of output."""
     return text if text.isprintable() else repr(text)[1:-1]
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> str:
-    """The first `text_columns` are aligned left, and the others right. One very long key does not widen every row."""
-    lines = [list(map(printable, row)) for row in (header, *rows)]
+def rounded_down(bound: float) -> str:
+    """A lower bound to two decimals, so that it is still a bound."""
+    return f"{math.floor(100 * bound) / 100:.2f}"
+
+
+def table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
+    """The first `text_columns` are aligned left, and the others right. One very long cell does not widen every row."""
+    lines = [list(map(printable, row)) for row in rows]
     widths = [min(60, max(map(len, column))) for column in zip(*lines, strict=True)]
     template = "  ".join(f"{{:{'<' if place < text_columns else '>'}{width}}}" for place, width in enumerate(widths))
-    return "\n".join(template.format(*line) for line in lines)
+    return "\n".join(template.format(*line).rstrip() for line in lines)

@@ -24,18 +24,20 @@ from filelock import FileLock, Timeout
 from lightning_dp.accounting import reservations
 from lightning_dp.accounting.unit_names import PERSON, is_same_unit
 from lightning_dp.errors import PrivacyError, require_integer, require_number
-from lightning_dp.files import replacing
+from lightning_dp.files import Fields, Format, replacing
 
 #: Room for ten training runs at the largest δ that a run takes by default.
 DEFAULT_DELTA = 1e-4
 
-_FORMAT = "lightning-dp dataset ledger"
-_VERSION = 2
+_KIND = "lightning-dp dataset ledger"
+_FORMAT = Format(version=2, remedy="What was spent is unknown. Check the path, or restore the file from a backup.")
 _LARGEST_BYTES = 2**26
 _LOCK_SECONDS = 120
 
 
 class Amount(NamedTuple):
+    """An (ε, δ): the total, the spending or the balance of a `DatasetLedger`."""
+
     epsilon: float
     delta: float
 
@@ -92,12 +94,28 @@ class LedgerStatement:
 
 
 class DatasetLedger:
-    """The budget of one dataset, across training runs, sweeps and reports, safe to share between processes."""
+    """The budget of one dataset, across training runs, sweeps and reports, safe to share between processes.
+
+    Each release is written down before it is made, and one that would pass the total is refused. So all that is
+    charged here is together (`total.epsilon`, `total.delta`)-DP.
+
+    Args:
+        path: An existing ledger's file. `create` starts a new one.
+
+    Example:
+        ```python
+        ledger = DatasetLedger.create("patients.ledger", epsilon=10.0)
+        budget = PrivacyBudget(epsilon=3.0, ledger=ledger)
+        ```
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         # Resolved, so that every name of the file takes the same lock, and a link is written through, not replaced.
         self.path = Path(path).expanduser().resolve()
         self.statement()
+
+    def __repr__(self) -> str:
+        return f"DatasetLedger({str(self.path)!r})"
 
     @classmethod
     def create(cls, path: str | os.PathLike[str], epsilon: float, delta: float = DEFAULT_DELTA) -> Self:
@@ -115,6 +133,7 @@ class DatasetLedger:
         return cls(file)
 
     def statement(self) -> LedgerStatement:
+        """Read the file. `entries`, `unit`, `total`, `spent` and `balance` each read it anew."""
         return _read(self.path)
 
     @property
@@ -271,7 +290,7 @@ def _float_at_most(value: Fraction) -> float:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """The system frees the lock when its process dies. It is a file of its own, because the ledger gets replaced."""
+    """Wait until no other process is changing the ledger."""
     try:
         with FileLock(path.with_name(f".{path.name}.lock"), timeout=_LOCK_SECONDS):
             yield
@@ -287,28 +306,20 @@ def _read(path: Path) -> LedgerStatement:
             f"There is no ledger at {path}. Check the path. To start a new budget for a dataset, run: "
             f"lightning-dp ledger {shlex.quote(str(path))} --create --epsilon TOTAL"
         )
-    try:
-        stored = json.loads(path.read_bytes()) if path.stat().st_size <= _LARGEST_BYTES else {}
-        is_newer = stored["format"] == _FORMAT and stored["version"] > _VERSION
-        if not is_newer and stored.pop("checksum") == _checksum(stored):
-            return LedgerStatement(Amount(**stored["total"]), [Charge(**entry) for entry in stored["entries"]])
-    except (ValueError, TypeError, KeyError, RecursionError):
-        is_newer = False
-    if is_newer:
-        raise PrivacyError(f"The ledger {path} was written by a newer lightning_dp. Upgrade to read it.")
-    raise PrivacyError(
-        f"{path} is not a ledger, or is damaged or edited, so what was spent is unknown. "
-        "Check the path, or restore the file from a backup."
-    )
+    return _FORMAT.read(path, _verified)
+
+
+def _verified(stored: Fields) -> LedgerStatement:
+    if stored.get("format") != _KIND:
+        raise ValueError("it is not a ledger")
+    if stored.pop("checksum") != _checksum(stored):
+        raise ValueError("it does not match its checksum, so it may have been edited")
+    return LedgerStatement(Amount(**stored["total"]), [Charge(**entry) for entry in stored["entries"]])
 
 
 def _write(path: Path, statement: LedgerStatement) -> None:
-    stored = {
-        "format": _FORMAT,
-        "version": _VERSION,
-        "total": statement.total._asdict(),
-        "entries": [vars(entry) for entry in statement.entries],
-    }
+    fields = {"total": statement.total._asdict(), "entries": [vars(entry) for entry in statement.entries]}
+    stored = {"format": _KIND} | _FORMAT.stamp(fields)
     content = json.dumps(stored | {"checksum": _checksum(stored)}, indent=1).encode() + b"\n"
     if len(content) > _LARGEST_BYTES:
         raise PrivacyError(f"The ledger {path} would pass {_LARGEST_BYTES >> 20} MiB. Start one with its balance.")

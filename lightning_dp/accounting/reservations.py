@@ -6,14 +6,13 @@ A reservation is a small file beside the ledger. It counts only while its proces
 import contextlib
 import gc
 import glob
-import json
 from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock
 
 from lightning_dp.accounting import locks
-from lightning_dp.files import replacing
+from lightning_dp.files import read_json, write_json
 
 _own: dict[Path, BaseFileLock] = {}
 
@@ -23,8 +22,7 @@ def make(ledger: Path, name: str, terms: dict[str, Any]) -> None:
     # A spawned process takes over a reservation whose lock its parent holds.
     if not locks.is_claimed(path) and (lock := locks.claim(path)):
         _own[path] = lock
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(terms))
+    write_json(path, terms, indent=None)
 
 
 def cancel(ledger: Path, name: str) -> None:
@@ -43,7 +41,7 @@ def of_others(ledger: Path, name: str | None) -> list[dict[str, Any]]:
     for path in sorted(ledger.parent.glob(f".{glob.escape(ledger.name)}.{'?' * 32}.reserved")):
         if path != own and locks.is_claimed(path):
             with contextlib.suppress(FileNotFoundError):  # it has just been cancelled
-                found.append(json.loads(path.read_text()))
+                found.append(read_json(path))
     return found
 
 

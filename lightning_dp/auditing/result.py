@@ -6,14 +6,18 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from lightning_dp.accounting.budget import rounded_up
-from lightning_dp.auditing.rounding import rounded_down
+from lightning_dp.files import Format
+from lightning_dp.text import rounded_down
 
-FORMAT_VERSION = 1
+AUDIT_FORMAT = Format(version=1)
 
 
 @dataclass(frozen=True)
 class AuditResult:
-    """Its `str` is a statement to publish beside the run's own."""
+    """What `audit` found. Its `str` is a statement to publish beside the run's own.
+
+    With probability `confidence`, the run's true ε at `delta` is at least `epsilon_lower_bound`.
+    """
 
     epsilon_lower_bound: float
     epsilon: float  # the claim of the audited run
@@ -37,7 +41,7 @@ class AuditResult:
         """Strict JSON: an infinite claim is None."""
         claim = self.epsilon if math.isfinite(self.epsilon) else None
         verdict = {"epsilon": claim, "passed": self.passed, "statement": str(self)}
-        return {"version": FORMAT_VERSION, **asdict(self), **verdict}
+        return AUDIT_FORMAT.stamp(asdict(self) | verdict)
 
     def __str__(self) -> str:
         bound = f"ε ≥ {rounded_down(self.epsilon_lower_bound)} with {self.confidence:.0%} confidence"

@@ -1,4 +1,4 @@
-"""The `lightning-dp` command. Only `run` and `predict` import torch, so everything else answers at once."""
+"""The `lightning-dp` command. Each command imports what it needs when it runs, so that `--help` answers at once."""
 
 from lightning_dp.cli.commands import main
 

@@ -11,14 +11,7 @@ from lightning_dp.cli.usage_errors import UsageError
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
-RECIPES_EXTRA = (
-    "jsonargparse",
-    "docstring_parser",
-    "typeshed_client",
-    "PIL",
-    "timm",
-    "torchvision",
-)
+RECIPES_EXTRA = ("jsonargparse", "docstring_parser", "typeshed_client", "PIL", "timm", "torchvision")
 
 
 def add_recipe(command: argparse.ArgumentParser) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import json
 import sys
 import tempfile
 from dataclasses import replace
@@ -13,6 +12,7 @@ from lightning_dp.cli import arguments, catalogue
 from lightning_dp.cli.folder import RunFolder
 from lightning_dp.cli.output import require_room
 from lightning_dp.cli.usage_errors import UsageError
+from lightning_dp.files import json_text, write_text
 
 if TYPE_CHECKING:
     from lightning_dp.auditing import AuditResult
@@ -46,7 +46,7 @@ def _audit(args: argparse.Namespace) -> None:
     if (outcome := _run_audit(config, args)) is None:
         return
     result, settings = outcome
-    text = json.dumps(result.to_dict() | {"settings": settings}, indent=2, allow_nan=False)
+    text = json_text(result.to_dict() | {"settings": settings})
     print(text if args.json else f"\n{result}", flush=True)
     if args.out is not None:
         _save(text, args.out)
@@ -72,13 +72,10 @@ def _run_audit(config: Path, args: argparse.Namespace) -> "tuple[AuditResult, di
 
 
 def _save(text: str, out: Path) -> None:
-    from lightning_dp.files import replacing
     from lightning_dp.tuning.report import write_report
     from lightning_dp.tuning.report.evidence import read_folder
 
-    out.mkdir(parents=True, exist_ok=True)
-    with replacing(out / "audit.json") as partial:
-        partial.write_text(text + "\n")
+    write_text(out / "audit.json", text + "\n")
     write_report(out)
     if mismatch := read_folder(out).audit_mismatch:
         print(f"{mismatch} The report says so.", file=sys.stderr)

@@ -13,11 +13,11 @@ from lightning_dp.cli import (
     catalogue,
     ledger_command,
     plan_command,
-    report_command,
     summary_command,
     tune_command,
 )
 from lightning_dp.cli.usage_errors import describe
+from lightning_dp.text import table
 
 RUN_USAGE = """%(prog)s NAME|FILE.yaml [--data.path P] [--epsilon E | --noise-multiplier S | --no-privacy]
                         [--ledger PATH] [--out DIR] [--ckpt_path FILE] [--any.config.key VALUE ...]"""
@@ -48,10 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _list(args: argparse.Namespace) -> None:
-    configs = catalogue.configs()
-    width = max(map(len, configs))
-    for name, config in configs.items():
-        print(f"{name:<{width}}  {catalogue.summary(config)}")
+    print(table([(name, catalogue.summary(config)) for name, config in catalogue.configs().items()], text_columns=2))
 
 
 def _copy(args: argparse.Namespace) -> None:
@@ -72,6 +69,12 @@ def _predict(args: argparse.Namespace) -> None:
     from lightning_dp.cli.predict_command import predict
 
     predict(args.checkpoint, args.input, args.out, args.model)
+
+
+def _report(args: argparse.Namespace) -> None:
+    from lightning_dp.tuning.report import write_report
+
+    print(f"Wrote {write_report(args.folder)}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -106,8 +109,16 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--out", type=Path, metavar="FILE.csv", help="a new file; default: standard output")
     predict.add_argument("--model", metavar="MODULE.CLASS", help="the model's class, if it is not a built-in recipe's")
 
-    for module in (plan_command, tune_command, report_command, audit_command, summary_command, ledger_command):
-        module.add_command(commands)
+    plan_command.add_command(commands)
+    tune_command.add_command(commands)
+
+    report = commands.add_parser("report", help="write report.html, with the privacy statement and charts")
+    report.set_defaults(command=_report)
+    report.add_argument("folder", metavar="RUN_DIR", type=Path, help="what run, tune, audit or a CSVLogger wrote to")
+
+    audit_command.add_command(commands)
+    summary_command.add_command(commands)
+    ledger_command.add_command(commands)
     for command in commands.choices.values():
         command.add_argument("--traceback", action="store_true", help="show where an error was raised")
     return parser

@@ -74,12 +74,9 @@ class RecipeCLI(LightningCLI):
         if processes > 1 and type(settings["strategy"]) is lightning_dp.DPStrategy:
             arguments = self.config["trainer.strategy.init_args"].as_dict()
             settings["strategy"] = lightning_dp.DistributedDPStrategy(**arguments)
-        callbacks = [
-            ShareFolder(),
-            *settings["callbacks"],
-            SaveConfig(self.folder, self.resolved()),
-            NameModel(getattr(self.datamodule, "synthetic", False)),
-        ]
+        self.save_config = SaveConfig(self.folder, self.resolved())
+        name_model = NameModel(getattr(self.datamodule, "synthetic", False))
+        callbacks = [ShareFolder(), *settings["callbacks"], self.save_config, name_model]
         if isinstance(settings["strategy"], Private) and not any(isinstance(c, GradientDiagnostics) for c in callbacks):
             callbacks.append(GradientDiagnostics())
         if settings["enable_checkpointing"] is not False and not any(isinstance(c, ModelCheckpoint) for c in callbacks):

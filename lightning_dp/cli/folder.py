@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
@@ -15,30 +14,17 @@ from lightning_dp.cli.usage_errors import UsageError
 DEFAULT_PARENT = Path("runs")
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    """The names of a run's files."""
 
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.csv"
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.path / "last.ckpt"
-
-    @property
-    def start(self) -> Path:
-        """A private run as it was before step 1, kept until its training ends."""
-        return self.path / "start.ckpt"
-
-    @property
-    def result(self) -> Path:
-        return self.path / "result.json"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.csv"
+        self.checkpoint = path / "last.ckpt"
+        #: A private run as it was before step 1, kept until its training ends.
+        self.start = path / "start.ckpt"
+        self.result = path / "result.json"
 
     def resume_point(self, config: str, given: Path | None) -> Path | None:
         """The checkpoint that a run with this config goes on from. Refuses a folder that holds another run."""

@@ -1,12 +1,13 @@
 """`lightning-dp ledger`: show a dataset's budget, or start one."""
 
 import argparse
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lightning_dp.cli.arguments import Commands, above_zero, at_least_zero
 from lightning_dp.cli.usage_errors import UsageError
+from lightning_dp.files import json_text
+from lightning_dp.text import table
 
 if TYPE_CHECKING:
     from lightning_dp.accounting.dataset_ledger import LedgerStatement
@@ -39,7 +40,7 @@ def _ledger(args: argparse.Namespace) -> None:
 def _as_json(statement: "LedgerStatement") -> str:
     sums = {name: getattr(statement, name)._asdict() for name in ("total", "spent", "balance")}
     entries = [vars(entry) for entry in statement.entries]
-    return json.dumps(sums | {"unit": statement.unit, "entries": entries}, indent=2, allow_nan=False)
+    return json_text(sums | {"unit": statement.unit, "entries": entries})
 
 
 def _as_table(statement: "LedgerStatement") -> str:
@@ -48,7 +49,4 @@ def _as_table(statement: "LedgerStatement") -> str:
         rows.append([entry.time, entry.kind, f"{entry.epsilon:g}", f"{entry.delta:g}", entry.description])
     for name in ("spent", "total", "balance"):
         rows.append([name.capitalize(), "", *(f"{value:g}" for value in getattr(statement, name)), ""])
-    # A line break or a terminal's escape in a description must not pass for another entry.
-    rows = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return table(rows, text_columns=5)

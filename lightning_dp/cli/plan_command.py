@@ -1,9 +1,9 @@
 """`lightning-dp plan`: what a budget buys, before any training."""
 
 import argparse
-import json
 
 from lightning_dp.cli.arguments import Commands, above_zero, at_least_zero
+from lightning_dp.files import json_text
 
 USAGE = """%(prog)s --dataset-size N [--batch-size B] [--epochs E] [--epsilon X] [--noise-multiplier S]
                          [--delta D] [--json] [schedule options]"""
@@ -51,11 +51,7 @@ def _plan(args: argparse.Namespace) -> None:
         phases=[Phase(*phase) for phase in args.phase] or None,
         mean_shares=args.mean_share,
     )
-    if args.json:
-        finite = json.loads(json.dumps(forecast.to_dict(args.every)), parse_constant=lambda _: None)  # ∞ is null
-        print(json.dumps(finite, indent=2))
-    else:
-        print(forecast.describe(args.every))
+    print(json_text(forecast.to_dict(args.every)) if args.json else forecast.describe(args.every))
 
 
 def _phase(text: str) -> tuple[float, int]:

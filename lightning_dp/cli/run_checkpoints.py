@@ -10,13 +10,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.nn.parameter import is_lazy
 
 from lightning_dp.accounting import PrivacyReport
+from lightning_dp.accounting.checkpoint import local_path
 from lightning_dp.cli.folder import RunFolder
 from lightning_dp.cli.output import RECORDS_BYTES, require_room
 from lightning_dp.cli.usage_errors import UsageError
 from lightning_dp.errors import PrivacyError
-from lightning_dp.files import replacing
+from lightning_dp.files import write_text
 from lightning_dp.strategy.base import PrivateStrategy
-from lightning_dp.strategy.recovery import local_path
 
 # Beside each trained weight, Adam's two moments and a weight average.
 _COPIES_OF_A_TRAINED_WEIGHT = 4
@@ -79,8 +79,7 @@ class SaveStart(L.Callback):
             require_room_for_checkpoints(trainer, pl_module)  # a model may have built its layers in `setup`
         trainer.save_checkpoint(folder.start)
         if trainer.is_global_zero:
-            with replacing(folder.config) as partial:
-                partial.write_text(self._config, encoding="utf-8")
+            write_text(folder.config, self._config)
             self._is_saved = True
 
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:

@@ -1,7 +1,6 @@
 """`lightning-dp run`: train, test, and say what it cost."""
 
 import contextlib
-import json
 import math
 import sys
 from pathlib import Path
@@ -21,7 +20,7 @@ from lightning_dp.cli.run_checkpoints import (
     require_room_for_checkpoints,
 )
 from lightning_dp.cli.terminal import quiet_lightning
-from lightning_dp.files import replacing
+from lightning_dp.files import write_json
 from lightning_dp.strategy.base import PrivateStrategy
 
 SYNTHETIC = "The data is synthetic, so the figures say nothing about real records. Give --data.path to use yours."
@@ -57,8 +56,7 @@ def run(config: Path, overrides: list[str], privacy: PrivacyOptions, out: Path |
         try:
             figures = _evaluate(trainer, model, data)
             result = {**guarantee, **_apart(figures, guarantee), "synthetic": synthetic, "statement": statement}
-            with replacing(folder.result) as partial:
-                partial.write_text(_strict_json(result))
+            write_json(folder.result, result)
         except Exception:
             print(f"{statement}\n\nThe trained model is safe in {folder.checkpoint}.", file=sys.stderr)
             raise
@@ -79,24 +77,12 @@ def _train(cli: RecipeCLI, resume: Path | None) -> None:
     elif resume is not None and trainer.is_global_zero:
         print(f"Resuming {resume}.", file=sys.stderr)
         if resume.resolve().parent == cli.folder.path.resolve():
-            callbacks.insert(0, _DropReport(cli.folder))
+            cli.save_config.drop_report()
     trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=resume, weights_only=True)
     trainer.save_checkpoint(RunFolder(Path(trainer.default_root_dir)).checkpoint)
     leave_group(trainer)
     if trainer.is_global_zero:
         cli.folder.start.unlink(missing_ok=True)
-
-
-class _DropReport(L.Callback):
-    """From the first step of a resumed run, its earlier report understates ε."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        is_a_sweeps = (folder.path / "tune.json").exists()
-        self._stale = [] if is_a_sweeps else [folder.path / "report.html"]
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        while self._stale:
-            self._stale.pop().unlink(missing_ok=True)
 
 
 def _evaluate(trainer: L.Trainer, model: L.LightningModule, data: L.LightningDataModule | None) -> dict[str, float]:
@@ -121,9 +107,3 @@ def _guarantee(trainer: L.Trainer) -> tuple[dict[str, Any], str]:
         report = trainer.strategy.report()
         return {"private": math.isfinite(report.epsilon) and not report.caveats, **report.to_dict()}, str(report)
     return {"private": False, "epsilon": None, "delta": None, "unit": None, "steps": trainer.global_step}, NOT_PRIVATE
-
-
-def _strict_json(values: dict[str, Any]) -> str:
-    """JSON has no NaN or infinity, so those become null."""
-    finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in values.items()}
-    return json.dumps(finite, indent=2, allow_nan=False) + "\n"

@@ -1,6 +1,7 @@
 """The files that are written while training runs."""
 
 import csv
+from pathlib import Path
 from typing import Any, cast
 
 import lightning as L
@@ -9,30 +10,35 @@ from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.loggers.logger import rank_zero_experiment
 
 from lightning_dp.cli.folder import RunFolder
-from lightning_dp.files import replacing
+from lightning_dp.files import write_text
 
 
 class SaveConfig(L.Callback):
-    """Waits for the first step, so that a refused run leaves its folder as it found it."""
+    """Writes config.yaml after the first step, so that a refused run leaves its folder as it found it."""
 
     def __init__(self, folder: RunFolder, text: str) -> None:
-        self.folder = folder
-        self.text = text
-        self.saved = False
+        self._folder, self._text = folder, text
+        self._is_saved = False
+        #: From the first step of a resumed run, these understate ε.
+        self._stale = [folder.result]
+
+    def drop_report(self) -> None:
+        """Delete report.html too, unless it is about a search in the same folder."""
+        if not (self._folder.path / "tune.json").exists():
+            self._stale.append(self._folder.path / "report.html")
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
-        self._save_once(trainer)
+        self._save_once(trainer, self._stale)
 
     def on_fit_end(self, trainer: L.Trainer, *_: Any) -> None:
-        self._save_once(trainer)
+        self._save_once(trainer, [self._folder.result])
 
-    def _save_once(self, trainer: L.Trainer) -> None:
-        if self.saved or not trainer.is_global_zero:
-            return
-        with replacing(self.folder.config) as partial:
-            partial.write_text(self.text, encoding="utf-8")
-        self.folder.result.unlink(missing_ok=True)  # on a resume, it would now understate ε
-        self.saved = True
+    def _save_once(self, trainer: L.Trainer, stale: list[Path]) -> None:
+        if trainer.is_global_zero and not self._is_saved:
+            write_text(self._folder.config, self._text)
+            for path in stale:
+                path.unlink(missing_ok=True)
+            self._is_saved = True
 
 
 class MetricsLog(CSVLogger):
@@ -50,6 +56,8 @@ class MetricsLog(CSVLogger):
 
 
 class _AppendingWriter(ExperimentWriter):
+    """Adds rows to an existing metrics.csv."""
+
     def _check_log_dir_exists(self) -> None:
         """Lightning deletes an earlier log here. Adopt its columns instead."""
         if self._fs.isfile(self.metrics_file_path):

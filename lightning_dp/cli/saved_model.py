@@ -16,6 +16,8 @@ RECIPE_CLASS = re.compile(r"lightning_dp\.recipes(\.[a-z]\w*)+:[A-Z]\w*")
 
 
 class NameModel(L.Callback):
+    """Writes the model's class into each checkpoint, for `predict`."""
+
     def __init__(self, synthetic: bool) -> None:
         self.synthetic = synthetic
 

@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 from lightning_dp.cli import arguments, catalogue
-from lightning_dp.cli.arguments import Commands
 from lightning_dp.cli.output import require_room
 
 USAGE = """%(prog)s NAME|FILE.yaml [--data.path P] [--epsilon E] [--tolerance T] [--metric NAME]
@@ -14,7 +13,7 @@ add up, and no ε covers the baseline or the selection, so it is best run on pub
 _ROOM_FOR_TRIALS = 8  # a search logs a few dozen runs, and writes one report
 
 
-def add_command(commands: Commands) -> None:
+def add_command(commands: arguments.Commands) -> None:
     command = commands.add_parser(
         "tune", help="find the clip norm, ε and learning rate", usage=USAGE, epilog=EPILOG, allow_abbrev=False
     )

@@ -2,14 +2,18 @@
 
 import itertools
 import math
+import textwrap
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from lightning_dp.accounting import Budget, Ledger
+from lightning_dp.accounting.budget import rounded_up
+from lightning_dp.accounting.plan import counted
 from lightning_dp.errors import PrivacyError, require_integer
 from lightning_dp.planner.comparisons import RuleOfThumb, plain_sum, rule_of_thumb
-from lightning_dp.planner.forecast_text import describe
 from lightning_dp.planner.membership import MembershipBound
+from lightning_dp.text import table
 
 #: Each row is a composition of its own, so a run of more epochs than this is listed at round intervals.
 EVERY_EPOCH_UP_TO = 40
@@ -93,7 +97,22 @@ class Forecast:
         }
 
     def describe(self, every: int | None = None) -> str:
-        return describe(self, self._plan, every)
+        """The answer in words, with the table of `by_epoch`."""
+        terms = (f"  {label:<17} {text}" for label, text in self._terms())
+        rule = self.rule_of_thumb()
+        notes = [
+            "All three columns bound the same ε. PLD is the tightest. A plain sum adds up each step's own ε and δ.",
+            *([_describe_rule(rule, self.epsilon)] if rule else []),
+            f"Membership inference: {self.membership.describe(self._plan.unit)}",
+        ]
+        if replace(self._plan, accountant="pld").run.spent(self.steps).accountant != "pld":
+            notes[0] += (
+                " Here δ or σ is too small for PLD to follow so many steps, so RDP stands in for it, as in a run."
+            )
+        if self.delta >= 1 / self.dataset_size:
+            notes.append(f"Caveat: δ is at least 1/N = {1 / self.dataset_size:.3g}. Choose a δ well below that.")
+        blocks = [self._answer(), "\n".join(terms), _table(self.by_epoch(every))]
+        return "\n\n".join([*blocks, *(textwrap.fill(note, 110) for note in notes)])
 
     def __str__(self) -> str:
         return self.describe()
@@ -101,6 +120,35 @@ class Forecast:
     def __repr__(self) -> str:
         names = ("epsilon", "delta", "noise_multiplier", "epochs", "batch_size", "steps")
         return f"Forecast({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
+    def _answer(self) -> str:
+        length = f"{_epochs_text(self.epochs)} ({counted(self.steps, 'step')})"
+        if self.halts_early:
+            return f"The budget runs out: training halts after {length}."
+        sigmas = [phase["noise_multiplier"] for phase in self.phases()] or [self.noise_multiplier]
+        return {
+            "noise_multiplier": f"Use a noise multiplier of σ = {', then '.join(map(rounded_up, sigmas))}.",
+            "epsilon": f"This run costs ε = {rounded_up(self.epsilon)}.",
+            "epochs": f"The budget buys {length}.",
+            "batch_size": f"The budget allows a batch size of {self.batch_size:,}.",
+            None: f"The budget buys all {length}.",
+        }[self.solved_for]
+
+    def _terms(self) -> Iterator[tuple[str, str]]:
+        spent = f"ε = {rounded_up(self.epsilon)}, δ = {self.delta:.3g} per {self._plan.unit}"
+        yield "Spends", f"{spent}, by {self.answered_by.upper()}"
+        if self.budget is not None:
+            yield "Budget", str(self.budget)
+        noise = f"σ = {rounded_up(self.noise_multiplier)}"
+        if self.final_noise_multiplier != self.noise_multiplier:
+            noise += f" at first, {rounded_up(self.final_noise_multiplier)} at the end"
+        yield "Noise multiplier", noise + (f", correlated over {self.bands} bands" if self.bands > 1 else "")
+        epoch = counted(self.steps_per_epoch, "step")
+        yield "Length", f"{_epochs_text(self.epochs)} of {epoch}: {self.steps:,} in all"
+        yield "Batch size", f"{self.batch_size:,} of {self.dataset_size:,}, so q = {self.sample_rate:.4g}"
+        for number, phase in enumerate(self.phases(), 1):
+            sigma, epsilon = rounded_up(phase["noise_multiplier"]), rounded_up(phase["epsilon"])
+            yield f"Phase {number}", f"{_epochs_text(phase['epochs'])} from σ = {sigma}, ending at ε = {epsilon}"
 
     def _phase_spans(self) -> list[tuple[int, int]]:
         ends = [end for end in self._plan.schedule.boundaries if end < self.steps]
@@ -119,3 +167,26 @@ class Forecast:
     def _epochs_in(self, steps: int) -> float:
         whole, rest = divmod(steps, self.steps_per_epoch)
         return steps / self.steps_per_epoch if rest else whole
+
+
+def _describe_rule(rule: RuleOfThumb, epsilon: float) -> str:
+    verdict = "too little noise" if rule.epsilon > epsilon else "more noise than is needed"
+    return (
+        f"The rule of thumb σ ≈ q·√(T·ln(1/δ))/ε gives {rule.noise_multiplier:.4g}, or {rule.ratio:.2g} times the σ "
+        f"above. That is {verdict}: held constant, it would cost ε = {rounded_up(rule.epsilon)}."
+    )
+
+
+def _epochs_text(epochs: float) -> str:
+    return f"{_epoch_number(epochs)} epoch{'' if epochs == 1 else 's'}"
+
+
+def _epoch_number(epochs: float) -> str:
+    """Rounded down, so that a budget never seems to buy an epoch that it does not finish."""
+    return f"{math.floor(round(100 * epochs, 6)) / 100:,.2f}".removesuffix(".00")
+
+
+def _table(rows: list[EpochRow]) -> str:
+    cells: list[tuple[str, ...]] = [("Epoch", "Steps", "σ", "ε by PLD", "ε by RDP", "Plain sum")]
+    cells += [(_epoch_number(row.epoch), f"{row.steps:,}", *map(rounded_up, row[2:])) for row in rows]
+    return textwrap.indent(table(cells, text_columns=0), "  ")

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from lightning_dp.errors import PrivacyError
+from lightning_dp.files import Format
 from lightning_dp.summaries.discrete_noise import DiscreteNoise
 from lightning_dp.summaries.distributions import margin
 from lightning_dp.summaries.keys import Keys
 from lightning_dp.tables.spreadsheet import as_csv
 from lightning_dp.text import figure, percent, printable, table
 
-FORMAT_VERSION = 1
+SUMMARY_FORMAT = Format(version=1)
 
 
 class Bucket(NamedTuple):
@@ -97,13 +98,9 @@ class SummaryReport:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        settings = ("epsilon", "delta", "mechanism", "budget", "noise_std", "confidence")
-        return {
-            "version": FORMAT_VERSION,
-            **{name: getattr(self, name) for name in settings},
-            "measures": dict(self.measures),
-            "buckets": [bucket._asdict() for bucket in self.buckets],
-        }
+        names = ("epsilon", "delta", "mechanism", "budget", "noise_std", "confidence")
+        settings = {name: getattr(self, name) for name in names} | {"measures": dict(self.measures)}
+        return SUMMARY_FORMAT.stamp(settings | {"buckets": [bucket._asdict() for bucket in self.buckets]})
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame(self.buckets).astype({"relative_noise": float})
@@ -121,7 +118,8 @@ class SummaryReport:
             )
             for bucket in self.buckets
         ]
-        lines = [self.describe(), "", table(("bucket", "measure", "metric", "low", "high", "relative noise"), rows, 2)]
+        header = ("bucket", "measure", "metric", "low", "high", "relative noise")
+        lines = [self.describe(), "", table([header, *rows], 2)]
         if all(bucket.low <= 0 for bucket in self.buckets):
             lines += ["", "No total stands out from the noise. If units add far less than the budget, raise the scale."]
         return "\n".join(lines)

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from lightning_dp.data.public_lists import refuse_extract
 from lightning_dp.errors import PrivacyError, require_number
 from lightning_dp.summaries.aggregation import checked_scale
 from lightning_dp.summaries.bounding import DEFAULT_BUDGET, checked_budget
-from lightning_dp.summaries.buckets import FORMAT_VERSION
+from lightning_dp.summaries.buckets import SUMMARY_FORMAT
 from lightning_dp.summaries.discrete_noise import (
     DISTRIBUTIONS,
     SMALLEST_EPSILON,
@@ -26,9 +26,11 @@ from lightning_dp.summaries.keys import Keys
 from lightning_dp.summaries.table_input import check_decimal, is_table, read_source
 from lightning_dp.tables.cells import Column, read_numbers
 from lightning_dp.tables.spreadsheet import as_csv
-from lightning_dp.text import figure, percent, table
+from lightning_dp.text import figure, percent, printable, table
 
 SIMULATIONS = 10_000
+_MOST_LABELS = 12
+_BLUE, _ORANGE, _GREY = "#0072b2", "#d55e00", "#666666"
 
 
 class BucketForecast(NamedTuple):
@@ -63,17 +65,47 @@ class SummaryPlan:
     buckets: list[BucketForecast]
 
     def to_dict(self) -> dict[str, Any]:
-        settings = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {"version": FORMAT_VERSION, **settings, "buckets": [bucket._asdict() for bucket in self.buckets]}
+        return SUMMARY_FORMAT.stamp(vars(self) | {"buckets": [bucket._asdict() for bucket in self.buckets]})
 
     def to_csv(self) -> str:
         return as_csv(pd.DataFrame(self.buckets, columns=list(BucketForecast._fields)))
 
     def save_chart(self, path: str | os.PathLike[str]) -> None:
-        """The file's suffix chooses the format, such as .png or .svg. Needs matplotlib."""
-        from lightning_dp.summaries.plan_chart import draw
+        """The file's suffix chooses the format, such as .png or .svg."""
+        from matplotlib.figure import Figure  # It is slow to import.
 
-        draw(self, path)
+        expected = [bucket.expected for bucket in self.buckets]
+        shown = [*expected, self.smallest_total or 1]
+        totals = np.array([min(shown) / 10, max(shown) * 10])
+
+        canvas = Figure(figsize=(8, 4.8), layout="constrained")
+        axes = canvas.add_subplot(
+            xscale="log", yscale="log", xlabel="True total", ylabel="Error, relative to the total"
+        )
+        axes.set_title(
+            f"Discrete {self.mechanism.title()} noise at ε = {self.epsilon:.4g}, budget {self.budget:,}, "
+            f"scale {self.scale:g}"
+        )
+        axes.plot(totals, self.error_95 / totals, color=_GREY, linestyle=":", label="95th percentile, simulated")
+        axes.plot(totals, self.noise_std / totals, color=_BLUE, label="Standard deviation")
+        axes.plot(totals, self.mean_error / totals, color=_GREY, linestyle="--", label="Mean, simulated")
+        smallest = figure(self.smallest_total, self.noise_std)
+        axes.axhline(self.relative_noise, color=_ORANGE, label=f"{percent(self.relative_noise)}, met from {smallest}")
+        if expected:
+            noises = [bucket.relative_noise for bucket in self.buckets]
+            axes.plot(expected, noises, "o", color=_BLUE, label="Expected totals", rasterized=len(expected) > 1000)
+        if len(expected) <= _MOST_LABELS:
+            for bucket in self.buckets:
+                point = bucket.expected, bucket.relative_noise
+                axes.annotate(
+                    printable(bucket.bucket)[:24], point, (5, 5), textcoords="offset points", parse_math=False
+                )
+        axes.xaxis.set_major_formatter(lambda total, _: f"{total:,.12g}")
+        axes.yaxis.set_major_formatter(lambda ratio, _: percent(ratio))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.2)
+        axes.legend(frameon=False, loc="upper right")
+        canvas.savefig(path, dpi=120)
 
     def describe(self) -> str:
         target, smallest = percent(self.relative_noise), figure(self.smallest_total, self.noise_std)
@@ -92,7 +124,7 @@ class SummaryPlan:
             (key, f"{expected:,.12g}", *map(percent, errors), f"{epsilon:,.4g}")
             for key, expected, *errors, epsilon in self.buckets
         ]
-        return f"{self.describe()}\n\n{table(header, rows, 1)}" if rows else self.describe()
+        return f"{self.describe()}\n\n{table([header, *rows], 1)}" if rows else self.describe()
 
 
 def plan_summary(

@@ -5,7 +5,7 @@ import re
 import statistics
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal, Self, cast
 
 from lightning_dp.errors import PrivacyError, require_choice, require_integer, require_number
 
@@ -69,15 +69,11 @@ class Scores:
 
     @property
     def mean(self) -> float | None:
-        return None if None in self.values else statistics.fmean(self._finite)
+        return None if None in self.values else statistics.fmean(cast(list[float], self.values))
 
     @property
     def std(self) -> float | None:
-        return None if None in self.values else statistics.stdev(self._finite)
-
-    @property
-    def _finite(self) -> list[float]:
-        return [value for value in self.values if value is not None]
+        return None if None in self.values else statistics.stdev(cast(list[float], self.values))
 
     def to_dict(self) -> dict[str, object]:
         return {"mean": self.mean, "std": self.std, "values": self.values}

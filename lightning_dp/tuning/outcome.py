@@ -13,9 +13,8 @@ from lightning_dp.callbacks import PrivacyBudget
 from lightning_dp.tuning.experiment import Candidate, Experiment
 from lightning_dp.tuning.goal import Goal, Scores
 from lightning_dp.tuning.learning_rate import LearningRate
+from lightning_dp.tuning.report.sweep_record import TUNE_FORMAT
 from lightning_dp.tuning.trials import TrialLog
-
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -81,8 +80,7 @@ class Tuning:
 
     def to_dict(self) -> dict[str, Any]:
         goal, chosen = self.goal, self.curve[self.epsilon]
-        return {
-            "version": FORMAT_VERSION,
+        fields = {
             "metric": goal.metric,
             "mode": goal.mode,
             "tolerance": goal.tolerance,
@@ -114,6 +112,7 @@ class Tuning:
             "synthetic": self.synthetic,
             "statement": self.statement,
         }
+        return TUNE_FORMAT.stamp(fields)
 
     def __str__(self) -> str:
         goal = self.goal

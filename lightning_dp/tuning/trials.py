@@ -1,21 +1,19 @@
 """The runs of a search. Each is written down before it starts, so that a search resumes and no ε is forgotten."""
 
-import json
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_dp.accounting import PrivacyReport
 from lightning_dp.accounting.budget import delta_for, rounded_up
 from lightning_dp.errors import PrivacyError
-from lightning_dp.files import replacing
+from lightning_dp.files import Fields, Format, write_json
 from lightning_dp.tuning.experiment import Candidate, Experiment
 
-FORMAT_VERSION = 1
+_FORMAT = Format(version=1, remedy="What its search has spent is unknown. Restore it, or use another folder.")
 
 
 @dataclass(eq=False)
@@ -37,7 +35,7 @@ class TrialLog:
 
     def __init__(self, folder: Path, identity: dict[str, str]) -> None:
         self.path, self._identity = folder / "trials.json", identity
-        stored, self.trials = self._read() if self.path.exists() else (identity, [])
+        stored, self.trials = _FORMAT.read(self.path, _parsed) if self.path.exists() else (identity, [])
         if changed := [name for name in identity if stored.get(name) != identity[name]]:
             if self.private:
                 raise PrivacyError(
@@ -58,19 +56,7 @@ class TrialLog:
 
     def save(self) -> None:
         trials = list(map(asdict, self.trials))
-        write_json(self.path, {"version": FORMAT_VERSION, "identity": self._identity, "trials": trials})
-
-    def _read(self) -> tuple[dict[str, str], list[Trial]]:
-        try:
-            stored = json.loads(self.path.read_bytes())
-            if (version := stored["version"]) == FORMAT_VERSION:
-                trials = [Trial(**trial | {"settings": Candidate(**trial["settings"])}) for trial in stored["trials"]]
-                return dict(stored["identity"]), trials
-        except (ValueError, KeyError, TypeError) as error:
-            raise PrivacyError(
-                f"{self.path} is damaged, so what its search has spent is unknown. Restore it, or use another folder."
-            ) from error
-        raise PrivacyError(f"{self.path} has format {version!r}, not {FORMAT_VERSION}. Upgrade lightning-dp.")
+        write_json(self.path, _FORMAT.stamp({"identity": self._identity, "trials": trials}), indent=1)
 
 
 class Trials:
@@ -116,14 +102,14 @@ class Trials:
                 log.save()
             raise
         report = spent()
-        write_json(folder / "result.json", {**figures, **report.to_dict(), "statement": str(report)})
+        write_json(folder / "result.json", {**figures, **report.to_dict(), "statement": str(report)}, indent=1)
         # A run that stopped because of its results is guaranteed only the planned ε.
         trial.epsilon, trial.delta, trial.figures = max(report.epsilon, report.planned_epsilon), report.delta, figures
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+def _parsed(stored: Fields) -> tuple[dict[str, str], list[Trial]]:
+    trials = [Trial(**trial | {"settings": Candidate(**trial["settings"])}) for trial in stored["trials"]]
+    return dict(stored["identity"]), trials
 
 
 def _finite(figures: dict[str, float]) -> dict[str, float | None]:

@@ -1,7 +1,6 @@
 """A whole search in a folder: the checks, the baseline, the trials, and the files that it leaves."""
 
 import contextlib
-import json
 import logging
 import sys
 import warnings
@@ -19,6 +18,7 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning_dp.accounting.budget import delta_for, rounded_up
 from lightning_dp.accounting.dataset_ledger import DatasetLedger
 from lightning_dp.errors import PrivacyError
+from lightning_dp.files import read_json, write_json, write_text
 from lightning_dp.tuning import cosines
 from lightning_dp.tuning.digests import digest
 from lightning_dp.tuning.experiment import Candidate, Experiment, StopProbe
@@ -26,7 +26,7 @@ from lightning_dp.tuning.goal import Goal, Scores
 from lightning_dp.tuning.outcome import Tuning
 from lightning_dp.tuning.report import write_report
 from lightning_dp.tuning.search import Search, most_spent
-from lightning_dp.tuning.trials import Trial, TrialLog, Trials, write_json
+from lightning_dp.tuning.trials import Trial, TrialLog, Trials
 
 BEST_CONFIG = "best.yaml"
 FILES = (BEST_CONFIG, "tune.json", "report.html", "trials", "trials.json")
@@ -81,9 +81,8 @@ def sweep(
                 f"ε = {rounded_up(log.spent[0])}. Start from a lower learning rate, in another folder."
             )
         tuning = Tuning(found.settings, found.epsilon, baseline, found.curve, goal, folder, synthetic, experiment, log)
-        _write_files(
-            tuning, experiment, config, trials.folder(trials.get("", found.settings, found.epsilon, goal.seeds))
-        )
+        first_confirmation = trials.get("confirm", found.settings, found.epsilon, goal.seeds)
+        _write_files(tuning, experiment, config, trials.folder(first_confirmation))
     return tuning
 
 
@@ -93,11 +92,11 @@ def _write_files(tuning: Tuning, experiment: Experiment, config: dict[str, Any],
     if experiment.callbacks and "callbacks" not in config["trainer"]:  # they were given as objects
         names = ", ".join(type(callback).__name__ for callback in experiment.callbacks)
         heading += f"# Add the other callbacks that it was tuned with: {names}.\n"
-    (tuning.folder / BEST_CONFIG).write_text(heading + "\n" + yaml.safe_dump(best, sort_keys=False), encoding="utf-8")
-    sigma = json.loads((best_run / "result.json").read_bytes())["noise_multiplier"]
+    write_text(tuning.folder / BEST_CONFIG, heading + "\n" + yaml.safe_dump(best, sort_keys=False))
+    sigma = read_json(best_run / "result.json")["noise_multiplier"]
     grid = cosines.cosine_grid(experiment, tuning.settings, sigma)
     place = best_run.relative_to(tuning.folder).as_posix()
-    write_json(tuning.folder / "tune.json", tuning.to_dict() | {"cosine_grid": grid, "best_run": place})
+    write_json(tuning.folder / "tune.json", tuning.to_dict() | {"cosine_grid": grid, "best_run": place}, indent=1)
     write_report(tuning.folder)
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_dp.accounting.budget import rounded_up
-from lightning_dp.tuning.report.fields import as_epsilon, as_number, read_json
+from lightning_dp.auditing.result import AUDIT_FORMAT
+from lightning_dp.tuning.report.fields import as_epsilon, as_number
 from lightning_dp.tuning.report.guarantee import Guarantee
 
 _NEVER_AUDITED = "PrivacyBudget ledger"
@@ -13,6 +14,8 @@ _NEVER_AUDITED = "PrivacyBudget ledger"
 
 @dataclass(frozen=True)
 class Audit:
+    """What audit.json says. Older files lack the fields that may be None."""
+
     lower_bound: float
     claimed: float
     delta: float
@@ -57,7 +60,7 @@ class Audit:
 
 
 def read_audit(path: Path) -> Audit:
-    audit = read_json(path, versioned=True)
+    audit = AUDIT_FORMAT.read(path, dict)
     return Audit(
         lower_bound=float(audit["epsilon_lower_bound"]),
         claimed=as_epsilon(audit["epsilon"]),

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from lightning_dp.accounting.budget import rounded_up
-from lightning_dp.auditing.rounding import rounded_down
+from lightning_dp.text import rounded_down
 from lightning_dp.tuning.report.audit_record import Audit
 from lightning_dp.tuning.report.history import EPSILON, History
 from lightning_dp.tuning.report.sweep_record import CosineGrid, Sweep
@@ -155,9 +155,10 @@ def _timeline(history: History, name: str, label: str, colour: str) -> tuple[Fig
     axes.set(xlim=(0, 1.03 * history.epochs[-1]["epoch"]), ylim=(0, 1.15 * max(values) or 1))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     starts = history.phase_starts()
-    for phase, start in starts.items() if len(starts) > 1 else ():
-        axes.axvline(start, color=MUTED, linestyle=":", linewidth=1.2)
-        axes.text(start, 1.02, f"Phase {phase}", transform=axes.get_xaxis_transform(), color=MUTED, fontsize=9)
+    if len(starts) > 1:
+        for phase, start in starts.items():
+            axes.axvline(start, color=MUTED, linestyle=":", linewidth=1.2)
+            axes.text(start, 1.02, f"Phase {phase}", transform=axes.get_xaxis_transform(), color=MUTED, fontsize=9)
     return figure, axes
 
 

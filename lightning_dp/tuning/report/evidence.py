@@ -19,6 +19,8 @@ _MOST_DIFFERENCES = 5
 
 @dataclass(frozen=True)
 class RunRecord:
+    """What a folder holds about one run."""
+
     guarantee: Guarantee | None
     history: History
     figures: dict[str, float]
@@ -30,6 +32,8 @@ class RunRecord:
 
 
 class Evidence(NamedTuple):
+    """All that a report is made from."""
+
     run: RunRecord | None
     sweep: Sweep | None
     audit: Audit | None

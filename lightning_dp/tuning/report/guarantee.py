@@ -8,12 +8,15 @@ from typing import Any
 from lightning_dp.accounting import CHECKPOINT_KEY, Ledger
 from lightning_dp.accounting.checkpoint import read_checkpoint
 from lightning_dp.accounting.journal import journal_path, read_journal
-from lightning_dp.tuning.report.fields import as_epsilon, as_number, read_if_present, read_json
+from lightning_dp.files import read_json
+from lightning_dp.tuning.report.fields import as_epsilon, as_number, read_if_present
 from lightning_dp.tuning.report.history import EPSILON
 
 
 @dataclass(frozen=True)
 class Guarantee:
+    """What is on record about a run's privacy. A field is None if its source does not tell."""
+
     epsilon: float
     delta: float
     statement: str

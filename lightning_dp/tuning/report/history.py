@@ -12,6 +12,8 @@ _REMAINING = "privacy/epsilon_remaining"
 
 @dataclass
 class History:
+    """What a run logged."""
+
     #: The private epochs, each with the other figures that were logged during it.
     epochs: list[dict[str, float]] = field(default_factory=list)
     #: The last value of every column.

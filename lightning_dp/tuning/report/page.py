@@ -12,9 +12,9 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from lightning_dp.accounting.budget import rounded_up
-from lightning_dp.auditing.rounding import rounded_down
-from lightning_dp.files import replacing
+from lightning_dp.files import write_text
 from lightning_dp.planner.membership import MembershipBound
+from lightning_dp.text import rounded_down
 from lightning_dp.tuning.report import charts
 from lightning_dp.tuning.report.evidence import Evidence, RunRecord, read_folder
 from lightning_dp.tuning.report.history import EPSILON, History
@@ -27,9 +27,15 @@ _TIMELINES = (
     ("privacy/max_grad_norm", "Clip norm C", "The most that one unit can move a step. It does not change ε."),
     ("privacy/cosine", "Cosine to the clipped gradient", "An estimate of how well a noised step keeps its direction."),
 )
+_BY_LAYER = (
+    ("noise_std", "Noise added", "Standard deviation", "In each entry of the layer's gradient.", charts.ORANGE),
+    ("snr", "Signal to noise", "Gradient ÷ noise, in length", "An estimate. 0 is too faint to measure.", charts.TEAL),
+)
 
 
 class Chart(NamedTuple):
+    """One panel of the page."""
+
     title: str
     caption: str
     svg: Markup
@@ -39,9 +45,8 @@ def write_report(folder: str | os.PathLike[str]) -> Path:
     """Write report.html into the folder of a run, a sweep or an audit, and return its path."""
     folder = Path(folder).expanduser()
     page = _render(_name(folder.resolve()), read_folder(folder))
-    with replacing(path := folder / "report.html") as partial:
-        partial.write_text(page, encoding="utf-8", errors="replace")
-    return path
+    write_text(folder / "report.html", page)
+    return folder / "report.html"
 
 
 def _name(folder: Path) -> str:
@@ -117,16 +122,7 @@ def _schedule_charts(history: History) -> Iterator[Chart]:
 
 
 def _layer_charts(history: History) -> Iterator[Chart]:
-    for figure, title, axis, caption, colour in (
-        ("noise_std", "Noise added", "Standard deviation", "In each entry of the layer's gradient.", charts.ORANGE),
-        (
-            "snr",
-            "Signal to noise",
-            "Gradient ÷ noise, in length",
-            "An estimate. 0 is too faint to measure.",
-            charts.TEAL,
-        ),
-    ):
+    for figure, title, axis, caption, colour in _BY_LAYER:
         values = [(layer, value) for layer, value in history.by_layer(figure).items() if math.isfinite(value)]
         if len(values) > _MOST_LAYER_BARS:
             caption += f" These are the first {_MOST_LAYER_BARS} layers; the table has all."

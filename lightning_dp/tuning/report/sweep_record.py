@@ -4,18 +4,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_dp.tuning.report.fields import as_epsilon, as_number, read_json
+from lightning_dp.files import Format
+from lightning_dp.tuning.report.fields import as_epsilon, as_number
+
+TUNE_FORMAT = Format(version=1)
 
 
 class Point(NamedTuple):
+    """The metric over repeated runs at one ε."""
+
     epsilon: float
     mean: float
     std: float
-    values: list[float]
     high_variance: bool
 
 
 class CosineGrid(NamedTuple):
+    """`cosines` has a row for each clip norm, and a column for each noise multiplier."""
+
     clip_norms: list[float]
     noise_multipliers: list[float]
     cosines: list[list[float]]
@@ -23,6 +29,8 @@ class CosineGrid(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep:
+    """What tune.json says."""
+
     metric: str
     maximises: bool
     tolerance: float | None
@@ -42,7 +50,7 @@ class Sweep:
 
 
 def read_sweep(path: Path) -> Sweep:
-    sweep = read_json(path, versioned=True)
+    sweep = TUNE_FORMAT.read(path, dict)
     chosen, grid, best_run = sweep.get("chosen"), sweep.get("cosine_grid"), sweep.get("best_run")
     if best_run and not (path.parent / best_run).resolve().is_relative_to(path.parent.resolve()):
         raise ValueError("`best_run` lies outside its folder")
@@ -78,9 +86,8 @@ def _shown(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def _point(point: dict[str, Any]) -> Point:
-    values = [as_number(value) for value in point.get("values", ())]
     epsilon, std = as_epsilon(point.get("epsilon")), float(point.get("std") or 0)
-    return Point(epsilon, as_number(point["mean"]), std, values, bool(point.get("high_variance")))
+    return Point(epsilon, as_number(point["mean"]), std, bool(point.get("high_variance")))
 
 
 def _grid(grid: dict[str, Any]) -> CosineGrid:

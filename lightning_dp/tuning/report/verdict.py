@@ -5,7 +5,7 @@ import re
 from typing import Literal, NamedTuple
 
 from lightning_dp.accounting.budget import rounded_up
-from lightning_dp.auditing.rounding import rounded_down
+from lightning_dp.text import rounded_down
 from lightning_dp.tuning.report.evidence import Evidence
 from lightning_dp.tuning.report.guarantee import Guarantee
 
@@ -13,6 +13,8 @@ _LABEL = r"  ([A-Z][a-z ]{1,18}):"
 
 
 class ReportVerdict(NamedTuple):
+    """The banner of the page. `tone` sets its colour."""
+
     tone: Literal["good", "caution", "bad"]
     headline: str
     notes: list[str]
@@ -21,7 +23,7 @@ class ReportVerdict(NamedTuple):
 def verdict(evidence: Evidence) -> ReportVerdict:
     run, sweep, audit = evidence
     guarantee = run and run.guarantee
-    notes = list(filter(None, [guarantee.provenance])) if guarantee else []
+    notes = [guarantee.provenance] if guarantee and guarantee.provenance else []
     if evidence.audit_mismatch:
         notes.append(evidence.audit_mismatch)
     if (run and run.synthetic) or (sweep and sweep.synthetic):
