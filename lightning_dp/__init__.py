@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from lightning_dp.accounting import Phase, PrivacyReport
     from lightning_dp.accounting.dataset_ledger import DatasetLedger
     from lightning_dp.adam import DPAdam
-    from lightning_dp.auditing import audit
+    from lightning_dp.auditing import AuditResult, audit
     from lightning_dp.callbacks import (
         AdaptiveClipping,
         AugmentationMultiplicity,
@@ -25,13 +25,15 @@ if TYPE_CHECKING:
     from lightning_dp.engine import fix_model, register_rule
     from lightning_dp.errors import PrivacyError
     from lightning_dp.metrics.callback import PrivateMetric
+    from lightning_dp.planner.forecast import Forecast
     from lightning_dp.planner.solve import plan
     from lightning_dp.preprocessing.means import private_mean
     from lightning_dp.preprocessing.whitening import Whitening, private_whitening
     from lightning_dp.strategy import DistributedDPStrategy, DPStrategy, is_private
     from lightning_dp.summaries.aggregation import summary_report
-    from lightning_dp.summaries.statistics import private_average, private_count, private_sum
-    from lightning_dp.summaries.summary_plan import plan_summary
+    from lightning_dp.summaries.buckets import SummaryReport
+    from lightning_dp.summaries.statistics import NoisedStatistic, private_average, private_count, private_sum
+    from lightning_dp.summaries.summary_plan import SummaryPlan, plan_summary
     from lightning_dp.tuning.learning_rate import LearningRate
     from lightning_dp.tuning.outcome import Tuning
     from lightning_dp.tuning.tune_module import tune
@@ -39,17 +41,20 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that it loads torch only if it needs it.
 _HOMES = {
     "AdaptiveClipping": "callbacks",
+    "AuditResult": "auditing",
     "AugmentationMultiplicity": "callbacks",
     "AutomaticClipping": "callbacks",
     "DPAdam": "adam",
     "DPStrategy": "strategy",
     "DatasetLedger": "accounting.dataset_ledger",
     "DistributedDPStrategy": "strategy",
+    "Forecast": "planner.forecast",
     "GradientDiagnostics": "callbacks.gradient_diagnostics",
     "InitialClipNorm": "callbacks",
     "LayerNoise": "callbacks",
     "LearningRate": "tuning.learning_rate",
     "NoiseDecay": "callbacks",
+    "NoisedStatistic": "summaries.statistics",
     "PerSampleGradients": "callbacks",
     "Phase": "accounting",
     "PrivacyBudget": "callbacks",
@@ -57,6 +62,8 @@ _HOMES = {
     "PrivacyReport": "accounting",
     "PrivacyUnits": "data.privacy_units",
     "PrivateMetric": "metrics.callback",
+    "SummaryPlan": "summaries.summary_plan",
+    "SummaryReport": "summaries.buckets",
     "Tuning": "tuning.outcome",
     "Whitening": "preprocessing.whitening",
     "audit": "auditing",
@@ -64,8 +71,8 @@ _HOMES = {
     "is_private": "strategy",
     "plan": "planner.solve",
     "plan_summary": "summaries.summary_plan",
-    "private_count": "summaries.statistics",
     "private_average": "summaries.statistics",
+    "private_count": "summaries.statistics",
     "private_mean": "preprocessing.means",
     "private_sum": "summaries.statistics",
     "private_whitening": "preprocessing.whitening",
@@ -75,17 +82,20 @@ _HOMES = {
 }
 __all__ = [
     "AdaptiveClipping",
+    "AuditResult",
     "AugmentationMultiplicity",
     "AutomaticClipping",
     "DPAdam",
     "DPStrategy",
     "DatasetLedger",
     "DistributedDPStrategy",
+    "Forecast",
     "GradientDiagnostics",
     "InitialClipNorm",
     "LayerNoise",
     "LearningRate",
     "NoiseDecay",
+    "NoisedStatistic",
     "PerSampleGradients",
     "Phase",
     "PrivacyBudget",
@@ -93,6 +103,8 @@ __all__ = [
     "PrivacyReport",
     "PrivacyUnits",
     "PrivateMetric",
+    "SummaryPlan",
+    "SummaryReport",
     "Tuning",
     "Whitening",
     "audit",

@@ -16,6 +16,7 @@ class DPAdam(Optimizer):
     """Divides each step by the size of the gradient itself, where Adam would divide by that of the noise.
 
     A private strategy tells it each step's noise, so it follows σ and C as they change. Without one it is Adam.
+    It reads only noised gradients and public settings, so it costs no ε.
 
     Args:
         params: As for `torch.optim.Adam`.
@@ -26,6 +27,12 @@ class DPAdam(Optimizer):
         decoupled_weight_decay: True makes it AdamW.
         floor: The least that a corrected second moment counts as, which is the paper's γ′. By default it is the
             standard error that the noise leaves in that moment, since less than that cannot be told from zero.
+
+    Example:
+        ```python
+        def configure_optimizers(self):
+            return DPAdam(self.parameters(), lr=5e-4)
+        ```
     """
 
     #: For the coming step: the noise's standard deviation in each gradient, and that gradient's norm at the time.

@@ -12,12 +12,17 @@ SMALLEST_DELTA = 1e-12
 
 @dataclass(frozen=True)
 class Phase:
-    """A part of training with a σ of its own.
+    """A part of training with a σ of its own. The whole run stays within the `PrivacyBudget`.
 
     Args:
         epsilon: How much it adds to the run's ε. Phases are accounted jointly, so a later one gets more for that.
         epochs: How long it lasts.
         unfreeze: The names of submodules or parameters that stay frozen until it starts.
+
+    Example:
+        ```python
+        PrivacyBudget(3.0, phases=[Phase(2.0, epochs=10), Phase(1.0, epochs=5, unfreeze=["backbone"])])
+        ```
     """
 
     epsilon: float
@@ -82,7 +87,7 @@ class Budget:
         return sum(phase.epochs for phase in self.phases)
 
     def arguments_at(self, epsilon: float) -> dict[str, Any]:
-        """Those of the same budget at another ε, in plain types. Phases keep their shares."""
+        """The arguments of the same budget at another ε, in plain types. Phases keep their shares."""
         phases = [
             {"epsilon": phase.epsilon * epsilon / self.epsilon, "epochs": phase.epochs, "unfreeze": [*phase.unfreeze]}
             for phase in self.phases

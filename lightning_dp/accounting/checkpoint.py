@@ -73,6 +73,8 @@ def _plain_data(file: Any) -> Any:
 
 
 class _PlainUnpickler(pickle.Unpickler):
+    """Builds plain data, and puts an inert placeholder where any other object was."""
+
     def find_class(self, module: str, name: str) -> type:
         return type("Skipped", (_Skipped,), {})
 

@@ -104,8 +104,8 @@ class DatasetLedger:
 
     Example:
         ```python
-        ledger = DatasetLedger.create("patients.ledger", epsilon=10.0)
-        budget = PrivacyBudget(epsilon=3.0, ledger=ledger)
+        DatasetLedger.create("patients.ledger", epsilon=10.0)
+        budget = PrivacyBudget(epsilon=3.0, ledger="patients.ledger")
         ```
     """
 

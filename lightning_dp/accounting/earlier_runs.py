@@ -21,6 +21,8 @@ _OTHER_REMEDIES = (
 
 @dataclass(frozen=True)
 class EarlierRun:
+    """The guarantee of one earlier run. `name` identifies it, so that it counts only once."""
+
     name: str
     epsilon: float
     delta: float

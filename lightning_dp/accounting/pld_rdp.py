@@ -29,6 +29,8 @@ _ORDERS = (
 
 
 class _Grid(NamedTuple):
+    """How a privacy loss distribution is discretised."""
+
     spacing: float
     tail: float  # the mass that one truncation may move; it goes to a higher loss, or to an infinite one
 

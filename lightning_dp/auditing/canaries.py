@@ -47,7 +47,7 @@ class CanaryLayer(nn.Module):
 
 
 class CanaryLayers(nn.ModuleList):
-    """Every canary spreads over several layers, so that clipping each layer by itself would show."""
+    """Spreads each canary's gradient over several layers, so that the audit would expose per-layer clipping."""
 
     def forward(self, row: CanaryRow) -> Tensor:
         numbers, is_included = (values.to(next(self.parameters()).device) for values in row)

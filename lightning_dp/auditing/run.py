@@ -41,6 +41,14 @@ def audit(
         train_dataloaders: As for `Trainer.fit`, like `datamodule`.
         datamodule: In place of a loader.
         canaries: More give a tighter bound, and can refute a larger claim.
+
+    Returns:
+        The lower bound beside the claimed ε. An audit can refute a claim, but cannot prove it.
+
+    Example:
+        ```python
+        assert audit(trainer, model, train_loader).passed
+        ```
     """
     if not isinstance(trainer, Trainer) or not isinstance(model, LightningModule):
         raise PrivacyError("Write `audit(trainer, model, train_loader)`, with a Trainer and a LightningModule.")

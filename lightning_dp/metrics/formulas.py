@@ -45,6 +45,8 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Formula:
+    """One metric: the table of counts that it needs, and how its value follows from them."""
+
     table: CountTable
     compute: Callable[[Tensor], Tensor]
     #: For a rate over many cells, most of them empty, where reading a negative count as zero would add a bias. The
@@ -53,7 +55,7 @@ class Formula:
 
     @property
     def shape(self) -> torch.Size:
-        """Of the value."""
+        """The shape of the metric's value."""
         return self.compute(torch.ones(self.table.shape, dtype=torch.float64)).shape
 
     def estimate(self, noised: Tensor, noise_std: float, seed: int) -> Estimate:
@@ -74,7 +76,7 @@ class Formula:
 
 
 def formulas_for(metrics: Any, loss_bound: float | tuple[float, float] | None) -> dict[str, Formula]:
-    """By name, for one metric, a list, a dict or a `MetricCollection`."""
+    """Each metric's formula by name, for one metric, a list, a dict or a `MetricCollection`."""
     if isinstance(metrics, Mapping | MetricCollection):
         named = list(metrics.items())
     else:
@@ -159,7 +161,7 @@ def _mean_loss(table: LossTable, counts: Tensor) -> Tensor:
 
 
 def _computed(metric: Metric, **states: Tensor) -> Tensor:
-    """Past the metric's cache, and its exchange between processes."""
+    """Apply the metric's formula to `states`, bypassing its cached result and its sync between processes."""
     with contextlib.ExitStack() as stack:
         for name, state in states.items():
             stack.enter_context(replaced(metric, name, state))

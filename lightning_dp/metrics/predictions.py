@@ -29,6 +29,8 @@ _LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 
 
 class LabelledScores(NamedTuple):
+    """A model's class scores for one row, with the true labels."""
+
     scores: Tensor
     labels: Tensor
     #: Whether a lone score is a logit and not a probability. None if nobody has said.
@@ -37,7 +39,7 @@ class LabelledScores(NamedTuple):
 
 @dataclass(frozen=True)
 class Reader:
-    """Every choice that it makes depends on the one row that it is given."""
+    """Extracts one row's scores, labels and loss. Every choice that it makes depends on that row alone."""
 
     #: None if no metric needs predictions.
     classes: int | None
@@ -98,7 +100,7 @@ def by_class(scores: Tensor, labels: Tensor, is_logit: bool | None, classes: int
 
 
 class _StopStep(BaseException):
-    """The rest of the step is not needed."""
+    """Leaves the user's step early, once it has shown all that is needed."""
 
 
 class _StepWatcher(TorchFunctionMode):

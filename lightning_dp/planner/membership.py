@@ -11,6 +11,8 @@ FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
 
 @dataclass(frozen=True)
 class MembershipBound:
+    """The best that any membership inference attack can do against an (ε, δ)-DP model."""
+
     epsilon: float
     delta: float
 

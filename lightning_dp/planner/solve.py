@@ -48,8 +48,20 @@ def plan(
     Args:
         dataset_size: The number of units N: rows, or people with `PrivacyUnits`.
         batch_size: The expected batch B: the loader's, times the processes, times `accumulate_grad_batches`.
+        epochs: How long the run is. An epoch is ⌈N/B⌉ steps.
+        epsilon: The privacy budget.
+        noise_multiplier: σ, or with a decay the first σ.
         phases: They imply `epsilon` and `epochs`, and each gets its own σ.
         mean_shares: The `budget_share` of each `private_mean` that the run takes before step 1.
+
+    Returns:
+        The planned run. Its σ and ε are those that a fit with these settings will use and report.
+
+    Example:
+        ```python
+        forecast = plan(dataset_size=60_000, batch_size=256, epochs=20, epsilon=3.0)
+        print(forecast.noise_multiplier)
+        ```
     """
     if require_integer("dataset_size", dataset_size, at_least=1) > MOST_UNITS:
         raise PrivacyError(f"`dataset_size` can be at most {MOST_UNITS:,}.")

@@ -1,1 +1,1 @@
-"""Releases other than a model: summary reports, single statistics and private metrics."""
+"""Releases other than a model: summary reports by key, and single statistics."""

@@ -43,6 +43,7 @@ def summary_report(
     Args:
         data: Rows of unit, key and value: a DataFrame, an Arrow table, or the path of a CSV or Parquet file.
         keys: A list of keys, or a table with a `key` column. They are published, so they must not come from `data`.
+        epsilon: What the report costs each unit.
         budget: The most that one unit adds, after scaling, over all keys and measures. More is scaled down to it.
         scale: Multiplies `value` before the noise, and divides it after. Short for `measures={"value": scale}`.
         measures: The columns to total, each with its scale. `"count"` counts rows.
@@ -50,6 +51,15 @@ def summary_report(
         unit_case: `"ignore"` or `"keep"`, where two ids differ only in letter case.
         decimal: `"."` or `","`, where a number in text, such as 1,234, could be read in two ways.
         ledger: The dataset's ledger, which is charged before any noise is drawn.
+
+    Returns:
+        A noised total with its interval for each key and measure. Nothing done with it costs more ε.
+
+    Example:
+        ```python
+        report = summary_report("visits.csv", keys=["north", "south"], epsilon=1.0, scale=100)
+        print(report.bucket("north").metric)
+        ```
     """
     noise = DiscreteNoise.checked(mechanism, epsilon, delta, checked_budget(budget))
     scales = _checked_measures(scale, measures)

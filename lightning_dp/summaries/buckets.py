@@ -50,7 +50,7 @@ class Comparison:
 
 
 class SummaryReport:
-    """`noised` holds the measures of the first key, then those of the second, and so on, before scaling back."""
+    """What `summary_report` returns: a `Bucket` for each key and measure. Its `str` is a table of them."""
 
     def __init__(
         self, keys: Keys, measures: dict[str, float], noised: list[int], noise: DiscreteNoise, confidence: float
@@ -58,6 +58,7 @@ class SummaryReport:
         self.measures, self.confidence = measures, confidence
         self.epsilon, self.delta = noise.epsilon, noise.delta
         self.mechanism, self.budget = noise.mechanism, noise.sensitivity
+        # `noised` holds the measures of the first key, then those of the second, and so on, before scaling back.
         self._keys, self._noised, self._distribution = keys, noised, noise.distribution
         #: Before scaling back. Each bucket has its own, in its measure's units.
         self.noise_std = noise.distribution.std

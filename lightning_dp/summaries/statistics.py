@@ -61,7 +61,27 @@ def private_count(
     confidence: float = 0.95,
     ledger: LedgerLike = None,
 ) -> NoisedStatistic:
-    """The number of `rows`, with at most `max_rows_per_unit` from each unit. False and missing ones are left out."""
+    """Release the number of rows. It is (ε, δ)-DP for adding or removing one unit.
+
+    Args:
+        rows: The rows, or a mask of them. False and missing ones are left out.
+        epsilon: What the release costs each unit.
+        units: The id of each row's unit. By default each row is a unit.
+        unit_case: `"ignore"` or `"keep"`, where two ids differ only in letter case.
+        max_rows_per_unit: The most rows that one unit counts for.
+        mechanism: `"laplace"`, or `"gaussian"`.
+        delta: For Gaussian noise. By default 1e-9.
+        confidence: How likely the result's interval is to hold the true value.
+        ledger: The dataset's ledger, which is charged before any noise is drawn.
+
+    Returns:
+        The noised count, with its interval.
+
+    Example:
+        ```python
+        print(private_count(table["has_diabetes"], epsilon=0.5, units=table["patient"]))
+        ```
+    """
     limit = checked_budget(max_rows_per_unit, "max_rows_per_unit")
     if units is None and limit != 1:
         raise PrivacyError("`max_rows_per_unit` needs `units`, the id of each row's unit.")
@@ -86,7 +106,21 @@ def private_sum(
     confidence: float = 0.95,
     ledger: LedgerLike = None,
 ) -> NoisedStatistic:
-    """The sum over units of each one's total, clipped to `bounds`."""
+    """Release the sum of each unit's clipped total. It is (ε, δ)-DP for adding or removing one unit.
+
+    Args:
+        values: One number for each row.
+        bounds: The least and the most that one unit's total counts for. Choose them without looking at the data.
+        epsilon: What the release costs each unit. The other arguments are those of `private_count`.
+
+    Returns:
+        The noised sum, with its interval.
+
+    Example:
+        ```python
+        print(private_sum(table["cost"], bounds=(0, 5000), epsilon=0.5, units=table["patient"]))
+        ```
+    """
     low, high = _checked_bounds(bounds)
     largest = max(-low, high)
     step = math.ldexp(1, math.frexp(largest)[1] - _GRID_BITS)  # a power of two, so that dividing by it is exact
@@ -111,16 +145,28 @@ def private_average(
     confidence: float = 0.95,
     ledger: LedgerLike = None,
 ) -> NoisedStatistic:
-    """The average over units of each one's mean, clipped to `bounds`. `noise_std` is estimated from the release.
+    """Release the average of each unit's clipped mean. It is (ε, δ)-DP for adding or removing one unit.
 
-    A unit's distances to the two bounds add up to their width, so both sums are released for the price of one. Their
-    ratio has half the variance of a noised sum over a noised count that share ε equally.
+    Args:
+        values: One number for each row.
+        bounds: The least and the most that one unit's mean counts for. Choose them without looking at the data.
+        epsilon: What the release costs each unit. The other arguments are those of `private_count`.
+
+    Returns:
+        The noised average, with its interval. Its `noise_std` is estimated from the release.
+
+    Example:
+        ```python
+        print(private_average(table["age"], bounds=(0, 100), epsilon=0.5, units=table["patient"]))
+        ```
     """
     low, high = _checked_bounds(bounds)
     noise = DiscreteNoise.checked(mechanism, epsilon, delta, 2**_GRID_BITS)
     totals, counts = _unit_totals(values, units, unit_case)
     fractions = (np.clip(totals / counts, low, high) - low) / (high - low)
     steps = np.rint(fractions * noise.sensitivity).astype(np.int64)
+    # A unit's distances to the two bounds add up to their width, so both sums are released for the price of one. Their
+    # ratio has half the variance of a noised sum over a noised count that share ε equally.
     distances = [steps.sum(), (noise.sensitivity - steps).sum()]
     (above_low, below_high), reach = _release(
         noise, distances, confidence, ledger, units, f"average in [{low:g}, {high:g}]"

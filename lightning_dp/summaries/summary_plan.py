@@ -46,8 +46,9 @@ class BucketForecast(NamedTuple):
 
 @dataclass(frozen=True)
 class SummaryPlan:
-    """`smallest_total` meets the target at `epsilon`. `epsilon_needed` makes every expected total meet it.
+    """What `plan_summary` returns.
 
+    `smallest_total` meets the target at `epsilon`. `epsilon_needed` makes every expected total meet it.
     `noise_std` and the simulated errors, `mean_error` and `error_95`, are in the measure's own units.
     """
 
@@ -138,7 +139,7 @@ def plan_summary(
     delta: float | None = None,
     decimal: str | None = None,
 ) -> SummaryPlan:
-    """Plan one measure of a summary report.
+    """Plan one measure of a `summary_report`, whose other arguments it shares. It reads no data and costs no ε.
 
     Args:
         expected: Totals that you expect, before scaling: a number, a list, a dict by key, or a table with the columns
@@ -146,6 +147,14 @@ def plan_summary(
         epsilon: By default, the ε that the expected totals need.
         relative_noise: The target for the noise's standard deviation over a total.
         decimal: `"."` or `","`, where a number in text, such as 1,234, could be read in two ways.
+
+    Returns:
+        The noise to expect, and the ε that each total needs.
+
+    Example:
+        ```python
+        print(plan_summary({"north": 5000, "south": 800}, relative_noise=0.05, scale=100).epsilon_needed)
+        ```
     """
     if expected is None and epsilon is None:
         raise PrivacyError("A plan needs `epsilon`, or the `expected` totals, or both.")

@@ -39,7 +39,7 @@ def cosine_grid(experiment: Experiment, settings: Candidate, sigma: float) -> di
     return {"clip_norms": clip_norms, "noise_multipliers": sigmas, "cosines": rows}
 
 
-def rehearse(experiment: Experiment) -> None:
+def try_one_step(experiment: Experiment) -> None:
     """Take one step through the private engine, so that a model which it refuses is refused at once."""
     experiment.observe(experiment.noiseless(experiment.start, _GradientProbe([{}])))
 
@@ -57,6 +57,8 @@ def mean_cosines(clipped: Tensor, exact: Tensor, noise: Tensor) -> Tensor:
 
 
 class _WeightSnapshots(L.Callback):
+    """Copies the trainable weights at each of `_MOMENTS`."""
+
     def __init__(self) -> None:
         self.weights: list[Weights] = []
 

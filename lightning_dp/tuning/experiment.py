@@ -31,7 +31,7 @@ DEFAULT_EPSILON = 3.0
 _ONE_DEVICE = (
     "Tuning runs on one device. Use `DPStrategy` and `devices=1`, with the batch size of all devices together."
 )
-_UNSEEN = {
+_SILENT = {
     "enable_checkpointing": False,
     "enable_progress_bar": False,
     "enable_model_summary": False,
@@ -85,7 +85,7 @@ class Experiment:
         given = given if isinstance(given, list | tuple) else [given]
         budget = _only(given, PrivacyBudget) or PrivacyBudget(DEFAULT_EPSILON)
         rate = _only(given, LearningRate) or LearningRate()
-        #: Those that the search leaves alone.
+        #: The callbacks that the search leaves alone.
         self.callbacks = [callback for callback in given if callback not in (budget, rate)]
         self.budget: Budget = budget.budget
         self.ledger = budget.ledger if ledger is None else DatasetLedger(ledger)
@@ -96,7 +96,7 @@ class Experiment:
         self.start = Candidate(float(self.settings.max_grad_norm), rate.factor, rate.schedule)
 
     def budget_arguments(self, epsilon: float) -> dict[str, Any]:
-        """Those of a `PrivacyBudget`, in plain types."""
+        """The arguments of a `PrivacyBudget` at this ε, in plain types."""
         return self.budget.arguments_at(epsilon) | {"ledger": self.ledger and str(self.ledger.path)}
 
     def private_options(self, candidate: Candidate, epsilon: float) -> dict[str, Any]:
@@ -110,17 +110,17 @@ class Experiment:
             options["strategy"] = self._strategy(candidate, unsafe_seed=self.settings.unsafe_seed + repeat)
         if not _only(self.callbacks, GradientDiagnostics):  # the report draws the noise by layer from its logs
             options["callbacks"].append(GradientDiagnostics())
-        return _unseen_trainer(options, [logger])
+        return _silent_trainer(options, [logger])
 
     def noiseless(self, candidate: Candidate, observer: L.Callback) -> L.Trainer:
         """Plain clipping at a fixed norm, on batches that are the same in every call. It is not private."""
         kept = self._ordinary_callbacks(PerSampleGradients, AugmentationMultiplicity)
         strategy = DPStrategy(0.0, candidate.max_grad_norm, self.settings.max_physical_batch_size, unsafe_seed=0)
-        return _unseen_trainer(self._options(candidate, strategy, kept), [], observer)
+        return _silent_trainer(self._options(candidate, strategy, kept), [], observer)
 
     def baseline(self, *observers: L.Callback, **changes: Any) -> L.Trainer:
         kept = self._ordinary_callbacks()
-        return _unseen_trainer(self._options(self.start, "auto", kept) | changes, [], *observers)
+        return _silent_trainer(self._options(self.start, "auto", kept) | changes, [], *observers)
 
     def score(self, trainer: L.Trainer, repeat: int) -> dict[str, float] | None:
         """Train a fresh model, and return what validation logs, or None if its weights are not finite."""
@@ -134,7 +134,7 @@ class Experiment:
         return {name: value for outcome in outcomes for name, value in outcome.items()}
 
     def observe(self, trainer: L.Trainer) -> None:
-        """Train a fresh model until the trainer's observer has seen enough."""
+        """Train a fresh model until one of the Trainer's callbacks raises `StopProbe`."""
         with contextlib.suppress(StopProbe), self._fitted(trainer, repeat=0):
             pass
 
@@ -165,25 +165,26 @@ class Experiment:
         return copy.deepcopy({**self.options, "callbacks": [rate, *callbacks]}) | {"strategy": strategy}
 
 
-class _Discard(TorchCheckpointIO):
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """A module can bring its own `ModelCheckpoint`, and a cluster's signal can ask for a checkpoint."""
+class _DiscardCheckpoints(TorchCheckpointIO):
+    """Saves nothing. A module can bring its own `ModelCheckpoint`, and a cluster's signal can ask for a checkpoint."""
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None: ...
 
 
-def _unseen_trainer(options: dict[str, Any], loggers: list[Logger], *observers: L.Callback) -> L.Trainer:
+def _silent_trainer(options: dict[str, Any], loggers: list[Logger], *observers: L.Callback) -> L.Trainer:
     """It shows nothing and writes no weights. `self.logger` accepts any call that a module makes."""
     callbacks = [c for c in options["callbacks"] if not isinstance(c, Checkpoint | ProgressBar | ModelSummary)]
-    options = {**options, **_UNSEEN, "callbacks": [*observers, *callbacks], "logger": [DummyLogger(), *loggers]}
+    options = {**options, **_SILENT, "callbacks": [*observers, *callbacks], "logger": [DummyLogger(), *loggers]}
     trainer = L.Trainer(**options)
     if trainer.world_size > 1:
         raise PrivacyError(_ONE_DEVICE)
-    trainer.strategy.checkpoint_io = _Discard()
+    trainer.strategy.checkpoint_io = _DiscardCheckpoints()
     return trainer
 
 
 @contextlib.contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Through the environment too, from which the Trainer seeds again. The caller's seed and generators come back."""
+    """Seed the generators, and the environment that the Trainer seeds from. Restore both afterwards."""
     with isolate_rng(), mock.patch.dict(os.environ):
         L.seed_everything(seed, workers=os.environ.get("PL_SEED_WORKERS") == "1", verbose=False)
         yield

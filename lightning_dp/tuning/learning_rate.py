@@ -21,12 +21,17 @@ SHAPES: dict[RateSchedule, Callable[[float], float]] = {
 
 
 class LearningRate(Callback):
-    """Scales the rate of every parameter group, and can replace its schedule. It works with any strategy.
+    """Scales the rate of every parameter group, and can replace its schedule, under any strategy. It costs no ε.
 
     Args:
         factor: Multiplies the rates that the module's `configure_optimizers` chose.
         schedule: "own" keeps the module's scheduler, if it has one. The others override it at every step: "linear"
             and "cosine" fall from the peak rate to zero over the run.
+
+    Example:
+        ```python
+        Trainer(max_epochs=10, callbacks=[LearningRate(factor=3.0, schedule="cosine")])
+        ```
     """
 
     @suggests_arguments
@@ -38,6 +43,9 @@ class LearningRate(Callback):
         #: A stack, since the hooks run again when an optimizer's `step` calls its parent's.
         self._own_rates: list[list[Any]] = []
         self._hooks: list[RemovableHandle] = []
+
+    def __repr__(self) -> str:
+        return f"LearningRate(factor={self.factor!r}, schedule={self.schedule!r})"
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._steps, self._own_rates = trainer.estimated_stepping_batches, []

@@ -19,7 +19,20 @@ from lightning_dp.tuning.trials import TrialLog
 
 @dataclass(frozen=True)
 class Tuning:
-    """The winning `settings` and `epsilon`, with the validation figures behind them. Its `str` is a summary."""
+    """What `tune` returns. Its `str` is a summary. No ε covers its validation figures, or the choice made from them.
+
+    Attributes:
+        settings: The winning clip norm, learning rate factor and schedule.
+        epsilon: The budget that they were chosen for.
+        baseline: The metric without privacy.
+        curve: The metric with the winning settings, at each ε that was measured.
+
+    Example:
+        ```python
+        print(tuning.spent_epsilon)  # of all private trials together
+        tuning.trainer(max_epochs=20).fit(model, train_loader)
+        ```
+    """
 
     settings: Candidate
     epsilon: float

@@ -24,6 +24,8 @@ Measure = Callable[[str, Candidate, float, int], float | None]
 
 @dataclass(frozen=True)
 class SearchResult:
+    """The winning settings and ε, and the scores at each ε that was confirmed."""
+
     settings: Candidate
     epsilon: float
     curve: dict[float, Scores]
@@ -38,15 +40,17 @@ class Search:
     def run(self, start: Candidate, epsilon: float, steps_grow_with_clip_norm: bool) -> SearchResult:
         """`epsilon` is the goal's, or else the one to choose the clip norm at."""
         settings = self._clip_norm_decade(start, epsilon)
-        settings = self._race("clip norm", settings, [_wider(settings, STEP), _wider(settings, 1 / STEP)], epsilon)
+        settings = self._best_of(
+            "clip norm", settings, [_scale_clip_norm(settings, STEP), _scale_clip_norm(settings, 1 / STEP)], epsilon
+        )
         if self._goal.epsilon is None:
             epsilon = self._rough_epsilon(settings)
-        settings = self._walk("learning rate", settings, epsilon, _faster)
+        settings = self._line_search("learning rate", settings, epsilon, _scale_rate)
         if steps_grow_with_clip_norm:
             # Each alone sets the size of a step. Only together do they trade noise against bias.
-            settings = self._walk("C × rate fixed", settings, epsilon, lambda s, k: _faster(_wider(s, 1 / k), k))
+            settings = self._line_search("C × rate fixed", settings, epsilon, _trade_clip_norm_for_rate)
         others = [replace(settings, schedule=name) for name in SHAPES if name != settings.schedule]
-        settings = self._race("schedule", settings, others, epsilon)
+        settings = self._best_of("schedule", settings, others, epsilon)
         if self._goal.epsilon is None:
             return self._smallest_epsilon(settings, epsilon)
         return SearchResult(settings, epsilon, {e: self._confirm(settings, e) for e in _up_to(epsilon)})
@@ -58,12 +62,12 @@ class Search:
             return self._first_run("clip norm", settings, epsilon)
 
         decade = math.floor(math.log10(start.max_grad_norm))
-        tried = list(dict.fromkeys([start, *(_wider(start, 10.0 ** (power - decade)) for power in _DECADES)]))
+        tried = list(dict.fromkeys([start, *(_scale_clip_norm(start, 10.0 ** (power - decade)) for power in _DECADES)]))
         for _ in range(_FURTHER_DECADES):
             best, by_size = max(tried, key=first_run), sorted(tried, key=_clip_norm)
             if best not in (by_size[0], by_size[-1]):
                 break
-            tried.append(_wider(best, 10 if best == by_size[-1] else 0.1))
+            tried.append(_scale_clip_norm(best, 10 if best == by_size[-1] else 0.1))
         finalists = sorted(tried, key=first_run, reverse=True)[:_FINALISTS]
         scores = {settings: self._repeat("clip norm", settings, epsilon) for settings in finalists}
         # Of those that tie, the largest. Noise shows on any validation set, but clipping bias falls on rare, hard
@@ -72,32 +76,32 @@ class Search:
         merits = {settings: self._goal.merit(one.mean) for settings, one in scores.items()}
         best = max((s for s in finalists if merits[s] >= max(merits.values()) - error), key=_clip_norm)
         is_near = 0.05 < start.max_grad_norm / best.max_grad_norm < 20  # at most a decade
-        return self._race("clip norm", start, [best], epsilon) if is_near else best
+        return self._best_of("clip norm", start, [best], epsilon) if is_near else best
 
-    def _walk(
+    def _line_search(
         self, stage: str, settings: Candidate, epsilon: float, move: Callable[[Candidate, float], Candidate]
     ) -> Candidate:
         """Try a step each way, and go on for as long as that gains."""
         factors = [STEP, 1 / STEP]
         for _ in range(_FURTHEST_STEPS):
             moves = {move(settings, factor): factor for factor in factors}
-            if (winner := self._race(stage, settings, list(moves), epsilon)) == settings:
+            if (winner := self._best_of(stage, settings, list(moves), epsilon)) == settings:
                 break
             settings, factors = winner, [moves[winner]]
         return settings
 
-    def _race(self, stage: str, holder: Candidate, challengers: Sequence[Candidate], epsilon: float) -> Candidate:
-        """Each challenger runs once, and is repeated unless that leaves it far behind the holder."""
-        merit, held = self._goal.merit, self._repeat(stage, holder, epsilon)
-        in_reach = merit(held.mean) - 2 * (held.std or 0)
+    def _best_of(self, stage: str, incumbent: Candidate, challengers: Sequence[Candidate], epsilon: float) -> Candidate:
+        """Each challenger runs once, and is repeated unless that leaves it far behind the incumbent."""
+        merit, to_beat = self._goal.merit, self._repeat(stage, incumbent, epsilon)
+        in_reach = merit(to_beat.mean) - 2 * (to_beat.std or 0)
         finalists = [settings for settings in challengers if self._first_run(stage, settings, epsilon) > in_reach]
         scores = {settings: self._repeat(stage, settings, epsilon) for settings in finalists}
-        winners = [settings for settings in finalists if self._beats(scores[settings], held)]
-        return max(winners, key=lambda settings: merit(scores[settings].mean), default=holder)
+        winners = [settings for settings in finalists if self._beats(scores[settings], to_beat)]
+        return max(winners, key=lambda settings: merit(scores[settings].mean), default=incumbent)
 
-    def _beats(self, challenger: Scores, holder: Scores) -> bool:
-        error = math.hypot(challenger.std or 0, holder.std or 0) / math.sqrt(self._goal.seeds)
-        return self._goal.merit(challenger.mean) > self._goal.merit(holder.mean) + _CLEAR_GAIN * error
+    def _beats(self, challenger: Scores, incumbent: Scores) -> bool:
+        error = math.hypot(challenger.std or 0, incumbent.std or 0) / math.sqrt(self._goal.seeds)
+        return self._goal.merit(challenger.mean) > self._goal.merit(incumbent.mean) + _CLEAR_GAIN * error
 
     def _rough_epsilon(self, settings: Candidate) -> float:
         """Where to tune the learning rate. One run at each ε is enough for that."""
@@ -120,7 +124,7 @@ class Search:
         return SearchResult(settings, chosen, dict(sorted(curve.items())))
 
     def _confirm(self, settings: Candidate, epsilon: float) -> Scores:
-        """With new repeats, since those that won a race were lucky on average."""
+        """Score the settings on new repeats, since those that won a comparison were lucky on average."""
         return self._repeat("confirm", settings, epsilon, first=self._goal.seeds)
 
     def _repeat(self, stage: str, settings: Candidate, epsilon: float, first: int = 0) -> Scores:
@@ -143,7 +147,7 @@ def most_spent(goal: Goal, epsilon: float) -> tuple[float, int]:
 
 
 def _up_to(epsilon: float) -> list[float]:
-    """The two smaller ones show what less would cost, for little more ε."""
+    """The two smaller budgets show what less would cost, for little more ε."""
     return [epsilon / 4, epsilon / 2, epsilon]
 
 
@@ -151,12 +155,16 @@ def _clip_norm(settings: Candidate) -> float:
     return settings.max_grad_norm
 
 
-def _wider(settings: Candidate, factor: float) -> Candidate:
+def _scale_clip_norm(settings: Candidate, factor: float) -> Candidate:
     return replace(settings, max_grad_norm=_scaled(settings.max_grad_norm, factor))
 
 
-def _faster(settings: Candidate, factor: float) -> Candidate:
+def _scale_rate(settings: Candidate, factor: float) -> Candidate:
     return replace(settings, learning_rate_factor=_scaled(settings.learning_rate_factor, factor))
+
+
+def _trade_clip_norm_for_rate(settings: Candidate, factor: float) -> Candidate:
+    return _scale_rate(_scale_clip_norm(settings, 1 / factor), factor)
 
 
 def _scaled(value: float, factor: float) -> float:

@@ -55,6 +55,15 @@ def tune(
         progress: Print a line for each trial to standard error.
         trainer: The Trainer's arguments for a private run, with `max_epochs` or `max_steps`. The search starts from
             their `DPStrategy` and `PrivacyBudget`, if they have them. Loggers and checkpoints are left out of trials.
+
+    Returns:
+        The winning settings and ε, with the figures behind them and what the search spent.
+
+    Example:
+        ```python
+        tuning = tune(model, train_loader, val_loader, out="tuning", epsilon=3.0, max_epochs=10)
+        tuning.trainer().fit(model, train_loader)
+        ```
     """
     if isinstance(model, L.Trainer) or "trainer" in trainer:
         raise PrivacyError(

@@ -48,7 +48,7 @@ def sweep(
     epsilon = goal.epsilon or experiment.budget.epsilon
     with _claimed(folder), _quiet():
         setup = _SetupProbe(identify)
-        cosines.rehearse(experiment)
+        cosines.try_one_step(experiment)
         experiment.observe(experiment.baseline(setup, check_val_every_n_epoch=1))
         ledger = experiment.ledger
         terms = {"goal": digest(asdict(goal)), "ledger": digest(ledger and str(ledger.path))}
