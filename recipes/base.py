@@ -1,10 +1,12 @@
-"""What the recipes' models have in common."""
+"""What the recipes' models and data modules have in common."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 import lightning as L
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch.utils.data import DataLoader
 
 from lightning_dp import is_private
 
@@ -13,6 +15,7 @@ from .private_metrics import private_metric
 
 #: The data on which a recipe logs noised metrics, if any.
 PrivateMetrics = Literal["training", "validation"] | None
+LabelledBatch = tuple[torch.Tensor, torch.Tensor]
 
 
 class RecipeModule(L.LightningModule):
@@ -40,6 +43,9 @@ class RecipeModule(L.LightningModule):
             return []
         return [private_metric(data, self.private_figure, self.classes, self.trainer.max_epochs)]
 
+    def validation_step(self, batch: Any) -> None:
+        self.metrics.update(*self.scores(batch))
+
     def test_step(self, batch: Any) -> None:
         self.validation_step(batch)
 
@@ -56,5 +62,42 @@ class RecipeModule(L.LightningModule):
     def with_linear_decay(self, optimizer: torch.optim.Optimizer) -> OptimizerLRScheduler:
         """The learning rates fall to zero over the run, which averages out the last steps' noise."""
         steps = self.planned_steps
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0.0, 1 - step / steps))
+        return self.with_schedule(optimizer, lambda step: max(0.0, 1 - step / steps))
+
+    def with_schedule(self, optimizer: torch.optim.Optimizer, factors: Any) -> OptimizerLRScheduler:
+        """`factors` maps a step to the factor on the learning rate, or is a list of such maps, one for each group."""
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factors)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+class RecipeData(L.LightningDataModule):
+    """Checks the options that every recipe's data has. Without a `path`, the data is synthetic."""
+
+    max_synthetic_size = 1_000_000
+
+    def __init__(
+        self, path: str | None, batch_size: int | None, test_fraction: float, validation_fraction: float, size: int
+    ) -> None:
+        super().__init__()
+        require(path != "", "data.path", path, "a file or a folder")
+        require(batch_size is None or batch_size >= 1, "data.batch_size", batch_size, "at least 1")
+        self.fractions = {"test": test_fraction, "validation": validation_fraction}
+        for split, fraction in self.fractions.items():
+            require(0 <= fraction < 1, f"data.{split}_fraction", fraction, "at least 0 and below 1")
+        require(
+            1 <= size <= self.max_synthetic_size, "data.synthetic_size", size, f"from 1 to {self.max_synthetic_size:,}"
+        )
+        self.path = None if path is None else Path(path).expanduser()
+        self.synthetic = path is None
+        self.batch_size = batch_size
+        self.synthetic_size = size
+
+    def evaluation_loaders(self, split: str) -> list[DataLoader]:
+        """The loader of the validation or test split, or none if that split is empty."""
+        raise NotImplementedError
+
+    def val_dataloader(self) -> list[DataLoader]:
+        return self.evaluation_loaders("validation")
+
+    def test_dataloader(self) -> list[DataLoader]:
+        return self.evaluation_loaders("test")

@@ -1,6 +1,6 @@
 """The error that recipes raise for input they cannot use."""
 
-from lightning_dp.tables.records import InputError
+from lightning_dp.tables import InputError
 
 RecipeError = InputError
 

@@ -9,19 +9,19 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, MulticlassAccuracy
 
-import lightning_dp
+from lightning_dp import PrivateMetric
 
 BUDGET_SHARE = 0.1
 # The releases share one budget, so more of them would each be noisier.
 RELEASES = 5
-# Few, since each bin's noise is set against few positives.
+# The thresholds are few, since each bin's noise is set against few positives.
 RARE_CLASS_THRESHOLDS = [0.001, 0.004, 0.015, 0.05, 0.2, 0.6]
 
 
 def private_metric(data: Literal["training", "validation"], figure: str, classes: int, epochs: int | None) -> Callback:
     accuracy = BinaryAccuracy() if classes == 2 else MulticlassAccuracy(classes, average="micro")
     metric: Metric = BinaryAUROC(thresholds=RARE_CLASS_THRESHOLDS) if figure == "auroc" else accuracy
-    return lightning_dp.PrivateMetric(
+    return PrivateMetric(
         {"loss": "loss", figure: metric},
         data=data,
         budget_share=BUDGET_SHARE,

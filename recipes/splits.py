@@ -7,6 +7,13 @@ a change of one record only.
 import hashlib
 import hmac
 
+#: The split that each usual name stands for.
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "training"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
 
 def is_held_out(identifier: str, fraction: float, key: str) -> bool:
     """True for about `fraction` of all identifiers. Another `key` gives an independent choice."""

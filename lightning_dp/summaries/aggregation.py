@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 
 from lightning_dp.accounting.unit_names import PERSON
-from lightning_dp.data.ids import UnitCase, read_units
-from lightning_dp.data.public_lists import refuse_extract
 from lightning_dp.errors import PrivacyError, require_choice, require_number
 from lightning_dp.summaries.bounding import DEFAULT_BUDGET, bounded_totals, checked_budget
 from lightning_dp.summaries.buckets import SummaryReport
@@ -15,7 +13,9 @@ from lightning_dp.summaries.discrete_noise import DiscreteNoise, LedgerLike
 from lightning_dp.summaries.keys import Keys, rows_to_count
 from lightning_dp.summaries.table_input import check_decimal, read_source
 from lightning_dp.tables.cells import read_numbers
-from lightning_dp.tables.records import column_key
+from lightning_dp.tables.delimited import column_key
+from lightning_dp.tables.ids import UnitCase, read_units
+from lightning_dp.tables.public_lists import refuse_extract
 from lightning_dp.tables.table import Table
 
 COUNT = "count"  # the measure that is 1 in every row, unless the table has a column of that name

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from lightning_dp.data.public_lists import WRITE_IT_BEFOREHAND, refuse_extract
 from lightning_dp.errors import PrivacyError
 from lightning_dp.summaries.discrete_noise import DiscreteNoise
 from lightning_dp.summaries.table_input import is_table, read_source
-from lightning_dp.tables.cells import Column, distinct_texts, text_of
+from lightning_dp.tables.cells import Column, text_of
+from lightning_dp.tables.public_lists import PUBLIC_LIST_ADVICE, refuse_extract
 from lightning_dp.tables.spellings import DATE, clear_day, date_layout, number_readings, plain_date, plain_id
 from lightning_dp.tables.table import Table
 
@@ -43,14 +43,14 @@ class Keys:
     def __init__(self, column: Column, table: Table | None = None) -> None:
         _check_count(column.source, column.cells)
         self.table = table
-        rows, texts = distinct_texts(column)
+        rows, texts = column.distinct_texts()
         self.names: list[str] = texts.take(rows).to_pylist()
         column.refuse([not name or bool(_ROUNDED.fullmatch(name)) for name in self.names], _GIVE_IN_FULL)
         self._as_written: dict[str, int] = {}
         self._as_plain: dict[str, int] = {}
         for index, name in enumerate(self.names):
             if (first := self._as_written.setdefault(name, index)) != index:
-                problem = f"repeats {column.place(first)}. Declare each key once. {WRITE_IT_BEFOREHAND}"
+                problem = f"repeats {column.place(first)}. Declare each key once. {PUBLIC_LIST_ADVICE}"
                 column.refuse(np.arange(index + 1) == index, problem)
             plain = _plain_key(name)
             self._as_plain[plain] = _OTHER_FORM if plain in self._as_plain else index
@@ -72,7 +72,7 @@ class Keys:
 
     def locate(self, column: Column) -> np.ndarray:
         """The index of each row's key, which is negative where it is not one of the declared keys."""
-        rows, texts = distinct_texts(column)
+        rows, texts = column.distinct_texts()
         found = np.fromiter(map(self._find, texts.to_pylist()), np.int32, len(texts))[rows]
         column.refuse(found == _MISSING, "is missing. Give every row a key.")
         return found

@@ -14,12 +14,12 @@ import pandas as pd
 from pandas.api.types import is_scalar
 
 from lightning_dp.accounting.unit_names import PERSON, ROW
-from lightning_dp.data.ids import UnitCase, read_units
 from lightning_dp.errors import PrivacyError, require_number
 from lightning_dp.summaries.bounding import checked_budget
 from lightning_dp.summaries.discrete_noise import DiscreteNoise, LedgerLike
 from lightning_dp.summaries.distributions import margin
 from lightning_dp.tables.cells import Column, read_numbers
+from lightning_dp.tables.ids import UnitCase, read_units
 from lightning_dp.text import figure
 
 _GRID_BITS = 30

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from lightning_dp.data.public_lists import refuse_extract
 from lightning_dp.errors import PrivacyError, require_number
 from lightning_dp.summaries.aggregation import checked_scale
 from lightning_dp.summaries.bounding import DEFAULT_BUDGET, checked_budget
@@ -25,6 +24,7 @@ from lightning_dp.summaries.discrete_noise import (
 from lightning_dp.summaries.keys import Keys
 from lightning_dp.summaries.table_input import check_decimal, is_table, read_source
 from lightning_dp.tables.cells import Column, read_numbers
+from lightning_dp.tables.public_lists import refuse_extract
 from lightning_dp.tables.spreadsheet import as_csv
 from lightning_dp.text import figure, percent, printable, table
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from lightning_dp.errors import PrivacyError, require_choice
-from lightning_dp.tables.records import MissingHeaderError
+from lightning_dp.tables.delimited import MissingHeaderError
 from lightning_dp.tables.table import Table, read_table
 
 MAX_BYTES = 2_000_000_000

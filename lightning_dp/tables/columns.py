@@ -4,7 +4,7 @@ import codecs
 import contextlib
 import itertools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,21 +13,20 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from lightning_dp.tables.records import Delimited, InputError, check_size, opener
+from lightning_dp.tables.delimited import DelimitedFile, InputError, NumberedRow, check_size, opener
 
 CELLS_AT_ONCE = 200_000
-PARQUET_SUFFIXES = (".parquet", ".pq")
-WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # what `str.strip` removes
+WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # This is what `str.strip` removes.
 
 
-def read_columns(path: Path, table: Delimited, max_bytes: int) -> tuple[pa.Table, np.ndarray]:
+def read_columns(path: Path, table: DelimitedFile, max_bytes: int) -> tuple[pa.Table, np.ndarray]:
     """The rows of `table` as columns of text, and the line of each. Both routes read any one row alike."""
-    columns, lines = _read_at_once(path, table, max_bytes) or read_row_by_row(table)
+    columns, lines = _read_at_once(path, table, max_bytes) or read_row_by_row(table.rows, len(table.header))
     return pa.table(columns, names=table.header), lines
 
 
 def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in PARQUET_SUFFIXES
+    return path.suffix.lower() in (".parquet", ".pq")
 
 
 def read_parquet(path: Path, max_bytes: int, wanted: Callable[[str], bool]) -> tuple[list[str], pa.Table]:
@@ -43,20 +42,20 @@ def read_parquet(path: Path, max_bytes: int, wanted: Callable[[str], bool]) -> t
         raise InputError(f"Cannot read {path} as Parquet: {error}") from error
 
 
-def read_row_by_row(table: Delimited) -> tuple[list[pa.ChunkedArray], np.ndarray]:
+def read_row_by_row(rows: Iterator[NumberedRow], width: int) -> tuple[list[pa.ChunkedArray], np.ndarray]:
     lines: list[int] = []
-    chunks: list[list[pa.Array]] = [[] for _ in table.header]
+    chunks: list[list[pa.Array]] = [[] for _ in range(width)]
     # Arrow holds a cell in a fifth of the memory that a Python string takes.
-    while block := list(itertools.islice(table.rows, 1 + CELLS_AT_ONCE // len(table.header))):
+    while block := list(itertools.islice(rows, 1 + CELLS_AT_ONCE // width)):
         lines.extend(line for line, _ in block)
         for column, cells in zip(chunks, zip(*(cells for _, cells in block), strict=True), strict=True):
             column.append(pa.array(cells, pa.string()))
     return [pa.chunked_array(column, pa.string()) for column in chunks], np.array(lines, np.int64)
 
 
-def _read_at_once(path: Path, table: Delimited, max_bytes: int) -> tuple[list[pa.ChunkedArray], np.ndarray] | None:
-    """Many times faster, where each line is one whole row. Anything else is left to the reader that names the line."""
-    if not path.is_file():  # a pipe cannot be read twice
+def _read_at_once(path: Path, table: DelimitedFile, max_bytes: int) -> tuple[list[pa.ChunkedArray], np.ndarray] | None:
+    """Arrow's fast reader, where each line is one whole row. Otherwise None, since it cannot name a bad line."""
+    if not path.is_file():  # A pipe cannot be read twice.
         return None
     names = [str(index) for index in range(len(table.header))]
     with contextlib.suppress(pa.ArrowInvalid, OSError, EOFError, zlib.error), opener(path)(path, "rb") as file:

@@ -14,7 +14,7 @@ NEGATIVE = re.compile(r"^[(−–](.+)|^(.+)-$")
 SWAP_MARKS = str.maketrans(",.", ".,")
 WHOLE_NUMBER = re.compile(r"(?:\+|(-))?([0-9]+)(?:[.,]0+)?")
 IN_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}(,[0-9]{3})+")
-INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")  # left by copying from a page, or by joining files
+INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")  # Copying from a page, or joining files, leaves these.
 _MONTH = (
     "(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|(nov|dec)(ember)?)"
 )
@@ -40,7 +40,7 @@ def number_readings(word: str) -> tuple[float, float]:
 
 
 def plain_id(text: str) -> str:
-    """Spreadsheets turn 007 into 7, and pandas into 7.0. As three ids, one user would get three times the ε."""
+    """One spelling for 007, 7 and 7.0, which spreadsheets and pandas make of one id."""
     text = INVISIBLE.sub("", text)
     digits = unicodedata.normalize("NFKC", text)
     number = WHOLE_NUMBER.fullmatch(digits.replace(",", "") if IN_THOUSANDS.fullmatch(digits) else digits)

@@ -1,6 +1,7 @@
 """The one reader of tables. It finds the columns of a file or a DataFrame, and interprets none of them."""
 
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,18 +11,29 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from lightning_dp.tables.cells import Column, as_arrow, distinct_texts, place_of
+from lightning_dp.tables.cells import Column, as_arrow
 from lightning_dp.tables.columns import is_parquet, read_columns, read_parquet, read_row_by_row
-from lightning_dp.tables.records import InputError, Layouts, column_key, open_delimited, open_headerless
+from lightning_dp.tables.delimited import (
+    InputError,
+    Layouts,
+    NumberedRow,
+    column_key,
+    line_error,
+    open_delimited,
+    read_lines,
+)
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class TableRow:
+    """The text of one row under its columns' names, and where the row is."""
+
     source: str
     place: str
     cells: dict[str, str]
 
     def error(self, problem: str) -> InputError:
+        """An error that names this row."""
         return InputError(f"{self.source}, {self.place}: {problem}")
 
 
@@ -34,7 +46,7 @@ class Table:
         header: Every name as it was written, also of columns that were not read.
         columns: The columns that were read, under their `column_key`.
         lines: The line of each row in a text file.
-        separator: What parts the cells in a text file.
+        separator: What separates the cells in a text file.
     """
 
     source: str
@@ -65,33 +77,36 @@ class Table:
         return column_key(name) in self.columns
 
     def column(self, name: str) -> Column:
+        """The column of that name. Refuses a name that two columns share."""
         key = column_key(name)
         if len(alike := [written for written in self.header if column_key(written) == key]) > 1:
             raise InputError(f"{self.source} has columns named `{alike[0]}` and `{alike[1]}`. Rename or remove one.")
-        return Column(self.source, self.names[key], self.columns[key], self.lines, self.separator)
+        return Column(self.source, self.names[key], self.columns[key], self.place, self.separator)
 
-    def rows(self, names: Sequence[str]) -> Iterator[Row]:
+    def place(self, row: int) -> str:
+        """What a message calls the row: its line in a text file, or else its number from 1."""
+        return f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
+
+    def rows(self, names: Sequence[str]) -> Iterator[TableRow]:
         """Each row's text in those of `names` that the table has. For tables that are small enough for a loop."""
         columns = {}
         for name in names:
             if name in self:
-                indices, texts = distinct_texts(self.column(name))
+                indices, texts = self.column(name).distinct_texts()
                 columns[name] = texts.take(indices).to_pylist()
         for row in range(len(self)):
-            yield Row(self.source, place_of(row, self.lines), {name: cells[row] for name, cells in columns.items()})
+            yield TableRow(self.source, self.place(row), {name: cells[row] for name, cells in columns.items()})
 
-    def about(self, name: str, rows: np.ndarray) -> str:
-        """Quotes the first cell that the mask `rows` selects."""
+    def quote(self, name: str, rows: np.ndarray) -> str:
+        """The place and value of the first cell that the mask `rows` selects, for a message."""
         column, row = self.column(name), int(rows.argmax())
-        value = column.cells[row].as_py()
-        return (
-            f"{self.source}, {column.place(row)}: `{column.name}` is {'empty' if value in ('', None) else repr(value)}"
-        )
+        shown = "empty" if (value := column.cells[row].as_py()) in ("", None) else repr(value)
+        return f"{self.source}, {self.place(row)}: `{column.name}` is {shown}"
 
     def refuse(self, name: str, rows: np.ndarray, problem: str) -> None:
-        """Unlike `Column.refuse`, this quotes the cell."""
+        """Raise for the first row that the mask selects, if there is one. The message quotes the cell."""
         if rows.any():
-            raise InputError(f"{self.about(name, rows)}. {problem}")
+            raise InputError(f"{self.quote(name, rows)}. {problem}")
 
 
 def read_table(
@@ -106,7 +121,9 @@ def read_table(
     """Read a Parquet file, or delimited text that may be gzipped. Text stays text.
 
     Args:
+        path: The file. Its suffix says whether it is Parquet or gzipped.
         layouts: In text, the header is the first line that holds all the names of one of these.
+        max_bytes: The limit on its unpacked size.
         wanted: The columns to keep. By default, all that have a name.
         errors: What to do with bytes that are not UTF-8, as for `open`.
         may_be_a_list: A name alone on its line is a header, whatever the lines below it contain.
@@ -121,13 +138,33 @@ def read_table(
 
 
 def read_headerless(path: Path, names: Sequence[str], separators: Sequence[str], max_bytes: int, fewest: int) -> Table:
-    """Read text whose format fixes its columns, of which a line must have the first `fewest`.
+    """Read text whose format fixes its columns, `names`, of which a line must have the first `fewest`.
 
-    A further column, `rest`, holds whatever follows them on a line.
+    Each line is split at the first of `separators` that it holds. A further column, `rest`, holds what is left over.
     """
-    text = open_headerless(path, names, separators, max_bytes, fewest)
-    columns, lines = read_row_by_row(text)
-    return Table(str(path), text.header, dict(zip(map(column_key, text.header), columns, strict=True)), lines)
+
+    def split(line: int, text: str) -> NumberedRow:
+        separator = next((separator for separator in separators if separator in text), separators[0])
+        cells = [cell.strip(' "') for cell in text.split(separator, len(names))]
+        if len(cells) < fewest:
+            raise line_error(path, line, f"expected `{separator.join(names)}`, but found {text[:80]!r}.")
+        return line, cells + [""] * (len(names) + 1 - len(cells))
+
+    header = [*names, "rest"]
+    columns, lines = read_row_by_row(itertools.starmap(split, _filled_lines(path, max_bytes)), len(header))
+    return Table(str(path), header, dict(zip(map(column_key, header), columns, strict=True)), lines)
+
+
+def first_line(path: Path, max_bytes: int) -> str:
+    """The first line that is not blank, which tells some formats apart. It is empty for a Parquet file."""
+    return "" if is_parquet(path) else next(_filled_lines(path, max_bytes), (0, ""))[1]
+
+
+def _filled_lines(path: Path, max_bytes: int) -> Iterator[tuple[int, str]]:
+    # MovieLens has titles in Latin-1, which do no harm as escapes.
+    for line, text in enumerate(read_lines(path, max_bytes, "backslashreplace"), start=1):
+        if text.strip(" \t\n,;|:"):
+            yield line, text.strip()
 
 
 def _is_wanted(name: str, wanted: Collection[str] | None) -> bool:

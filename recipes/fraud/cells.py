@@ -13,8 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_dp.tables.spellings import PLAIN_NUMBER, POINT_MAY_GROUP, number_readings
-from lightning_dp.tables.table import Table
+from lightning_dp.tables import Table, parse_numbers
 
 from .files import lower_text
 
@@ -44,13 +43,15 @@ def read_cells(table: Table, key: str, decimal: str | None) -> Cells:
     else:
         numbers, hashes = _read_text(table, key, decimal)
     numbers[np.isinf(numbers)] = np.nan
-    return Cells(numbers, np.where(np.isnan(numbers), hashes, (numbers + 0.0).view(np.uint64)))  # −0 + 0 is 0
+    return Cells(
+        numbers, np.where(np.isnan(numbers), hashes, (numbers + 0.0).view(np.uint64))
+    )  # Adding 0 turns −0 into 0.
 
 
 def warn_if_mixed(table: Table, key: str, cells: Cells) -> None:
     if 0 < cells.is_text.sum() < np.isfinite(cells.numbers).sum():
         log.warning(
-            f"{table.about(key, cells.is_text)}, in a column of numbers. Such cells are read as categories, and the "
+            f"{table.quote(key, cells.is_text)}, in a column of numbers. Such cells are read as categories, and the "
             "numbers stay numbers. To declare the column, use `--data.numeric+ COLUMN` or `--data.categorical+ COLUMN`."
         )
 
@@ -68,19 +69,8 @@ def hash_with_column(hashes: np.ndarray, key: str) -> np.ndarray:
 
 
 def _read_text(table: Table, key: str, decimal: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """Arrow reads the plain numbers. Python reads the rest, once for each distinct text."""
     text = lower_text(table, key)
-    plain = pc.and_not(pc.match_substring_regex(text, PLAIN_NUMBER), pc.match_substring_regex(text, POINT_MAY_GROUP))
-    rest = pc.if_else(plain, "", text).dictionary_encode()
-    words, index = (
-        [unicodedata.normalize("NFKC", word) for word in rest.dictionary.to_pylist()],
-        rest.indices.to_numpy(),
-    )
-    hashes = np.array([hash_text(_category(word)) for word in words])[index]
-
-    with_point, with_comma = np.array([number_readings(word) for word in words])[index].T
-    with_point = np.where(plain, pc.if_else(plain, text, "0").cast(pa.float64()), with_point)
-    with_comma = np.where(pc.and_not(plain, pc.match_substring(text, ".")), with_point, with_comma)
+    with_point, with_comma = parse_numbers(text)
     point, comma = ~np.isnan(with_point), ~np.isnan(with_comma)
     if decimal is None:
         # Other rows may settle 1,234 or cast doubt on 1.234, but no row can turn one reading into the other.
@@ -89,12 +79,16 @@ def _read_text(table: Table, key: str, decimal: str | None) -> tuple[np.ndarray,
         advice = "The mark may be for decimals or for thousands. Give `--data.decimal .` or `--data.decimal ,`."
         table.refuse(key, point & comma & (with_point != with_comma) & doubtful, advice)
         decimal = "," if uses_comma else "."
+    # Each distinct word is hashed once. A number needs no hash, so it stands here as a blank.
+    words = pc.if_else(point | comma, "", text).dictionary_encode()
+    hashes = np.array([hash_text(_category(word)) for word in words.dictionary.to_pylist()])[words.indices.to_numpy()]
     return np.where(comma & (~point | (decimal == ",")), with_comma, with_point), hashes
 
 
 def _category(word: str) -> str:
+    word = unicodedata.normalize("NFKC", word)
     if word in MISSING or word.lstrip("+-") in ("inf", "infinity"):
         return ""
-    if time := TIME_OF_DAY.search(word):  # an instant never comes again, but its hour does
+    if time := TIME_OF_DAY.search(word):  # An instant never comes again, but its hour does.
         return f"{int(time[1]) % 12 + 12 * (time[2] == 'pm') if time[2] else int(time[1])} o'clock"
     return " ".join(word.rstrip(".").split())

@@ -6,11 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_dp.data.ids import UnitCase, group_by_id, read_units
-from lightning_dp.tables.records import column_key
-from lightning_dp.tables.table import Table
+from lightning_dp.tables import Table, UnitCase, column_key, group_by_id, read_units
 
 from ..errors import RecipeError
+from ..splits import SPLITS
 from .files import lower_text
 
 # A table with `is_fraud` may well have a feature named `class`, so the first group wins over the second.
@@ -23,7 +22,6 @@ ROW_NUMBERS = ("index", "row", "rowid", "rownumber", "unnamed0", "indexlevel0")
 BLANK = ("", "nan", "na", "n/a", "null")
 POSITIVE = ("1", "true", "t", "yes", "y", "fraud", "fraudulent", "positive")
 NEGATIVE = ("0", "-1", "false", "f", "no", "n", "legit", "legitimate", "genuine", "normal", "not fraud", "negative")
-SPLITS = {"train": "training", "training": "training", "val": "validation", "validation": "validation", "test": "test"}
 
 
 def find_columns(table: Table, option: str, names: Iterable[str]) -> list[str]:

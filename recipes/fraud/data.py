@@ -5,17 +5,14 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-import lightning as L
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from lightning_dp import PrivacyUnits, is_private
-from lightning_dp.data.ids import UnitCase
-from lightning_dp.data.unit_columns import find_unit_columns, refuse_unnamed_unit
-from lightning_dp.tables.records import MissingHeaderError, column_key
-from lightning_dp.tables.table import Table
+from lightning_dp.tables import Table, UnitCase, column_key, find_unit_columns, refuse_unnamed_unit
 
+from ..base import RecipeData
 from ..errors import RecipeError, require
 from .cells import hash_with_column, read_cells
 from .columns import LABEL_NAMES, ROW_IDS, ROW_NUMBERS, find_columns, find_label, read_labels, read_people
@@ -33,7 +30,7 @@ MAX_BATCH = 32_768
 EVALUATION_BATCH = 4096
 
 
-class PaymentData(L.LightningDataModule):
+class PaymentData(RecipeData):
     """A table with a label for each row.
 
     Args:
@@ -70,17 +67,10 @@ class PaymentData(L.LightningDataModule):
         synthetic_size: int = 8000,
         unit_case: UnitCase = None,
     ) -> None:
-        super().__init__()
-        require(path != "", "data.path", path, "a table or its folder")
+        super().__init__(path, batch_size, test_fraction, validation_fraction, synthetic_size)
         require(decimal in (None, ".", ","), "data.decimal", decimal, "a point or a comma")
-        require(batch_size is None or batch_size >= 1, "data.batch_size", batch_size, "at least 1")
-        for name, fraction in (("test", test_fraction), ("validation", validation_fraction)):
-            require(0 <= fraction < 1, f"data.{name}_fraction", fraction, "at least 0 and below 1")
-        require(1 <= synthetic_size <= 1_000_000, "data.synthetic_size", synthetic_size, "from 1 to 1,000,000")
-        self.synthetic = path is None
-        self.batch_size = batch_size
 
-        table = synthetic_payments(synthetic_size) if path is None else _read_labelled(Path(path).expanduser(), label)
+        table = synthetic_payments(synthetic_size) if self.path is None else _read_labelled(self.path, label)
         label = find_label(table, label)
         labels = read_labels(table, label, None if positive is None else str(positive))
         people = find_unit_columns(table)
@@ -126,19 +116,14 @@ class PaymentData(L.LightningDataModule):
         shared = min(len(sizes) / STEPS_PER_EPOCH, MAX_BATCH) / self.trainer.world_size
         return DataLoader(dataset, batch_size=self.batch_size or math.ceil(shared), shuffle=True)
 
-    def val_dataloader(self) -> list[DataLoader]:
+    def evaluation_loaders(self, split: str) -> list[DataLoader]:
         assert self.trainer is not None
-        if self.unit and "validation" in self.records and self.trainer.lightning_module.validates_privately:
-            records = self.records["validation"]
+        if (records := self.records.get(split)) is None:
+            return []
+        if self.unit and split == "validation" and self.trainer.lightning_module.validates_privately:
             units = PrivacyUnits(self._rows(records), records.units, name=self.unit)
             return [DataLoader(units, math.ceil(EVALUATION_BATCH * len(units) / len(records.units)))]
-        return self._evaluation_loaders("validation")
-
-    def test_dataloader(self) -> list[DataLoader]:
-        return self._evaluation_loaders("test")
-
-    def _evaluation_loaders(self, split: str) -> list[DataLoader]:
-        return [DataLoader(self._rows(self.records[split]), EVALUATION_BATCH)] if split in self.records else []
+        return [DataLoader(self._rows(records), EVALUATION_BATCH)]
 
     def _rows(self, records: Records, weights: np.ndarray | None = None) -> TensorDataset:
         assert self.trainer is not None
@@ -153,10 +138,8 @@ class PaymentData(L.LightningDataModule):
 
 
 def _read_labelled(path: Path, label: str | None) -> Table:
-    try:
-        return read_file(path, [[label]] if label else [[name] for group in LABEL_NAMES for name in group])
-    except MissingHeaderError as error:
-        raise RecipeError(f"{error} If the label has another name, give `--data.label COLUMN`.") from error
+    layouts = [[label]] if label else [[name] for group in LABEL_NAMES for name in group]
+    return read_file(path, layouts, "If the label has another name, give `--data.label COLUMN`.")
 
 
 def _choose_owner(table: Table, people: dict[str, str], unit: str | None) -> str | None:

@@ -1,25 +1,29 @@
 """Finds the table of payments, and holds it to this recipe's limits."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_dp.tables.columns import PARQUET_SUFFIXES
-from lightning_dp.tables.records import Layouts
-from lightning_dp.tables.table import Table, read_table
+from lightning_dp.tables import MissingHeaderError, Table, read_table
 
 from ..errors import RecipeError
+from ..folders import find_one
 
 MAX_BYTES = 1_000_000_000
 MAX_COLUMNS = 2000
-TABLE_SUFFIXES = (".csv", ".csv.gz", ".tsv", ".tsv.gz", *PARQUET_SUFFIXES)
+TABLE_SUFFIXES = (".csv", ".csv.gz", ".tsv", ".tsv.gz", ".parquet", ".pq")
 
 
-def read_file(path: Path, layouts: Layouts) -> Table:
-    """The table at `path`, or the only one in that folder. In text, the header is the line with one of `layouts`."""
-    table = read_table(_only_table(path) if path.is_dir() else path, layouts, MAX_BYTES)
+def read_file(path: Path, layouts: list[list[str]], remedy: str) -> Table:
+    """The table at `path`, or the only one in that folder. `remedy` is for a header that has none of `layouts`."""
+    file = find_one(path, "CSV or Parquet file", _is_table) if path.is_dir() else path
+    if file is None:
+        raise RecipeError(f"{path} must hold one CSV or Parquet file, but has none. Give the file itself.")
+    try:
+        table = read_table(file, layouts, MAX_BYTES)
+    except MissingHeaderError as error:
+        raise RecipeError(f"{error} {remedy}") from error
     if not len(table):
         raise RecipeError(f"{table.source} has no rows.")
     if len(table.header) > MAX_COLUMNS:
@@ -40,11 +44,5 @@ def lower_text(table: Table, key: str) -> pa.Array:
     return pc.utf8_lower(pc.utf8_trim(text.fill_null(""), " \t\n\xa0'"))
 
 
-def _only_table(folder: Path) -> Path:
-    tables: Sequence[Path] = sorted(
-        file for file in folder.iterdir() if file.name.lower().endswith(TABLE_SUFFIXES) and file.name[0] != "."
-    )
-    if len(tables) != 1:
-        found = ", ".join(file.name for file in tables[:5]) or "none"
-        raise RecipeError(f"{folder} must hold one CSV or Parquet file, but has {found}. Give the file itself.")
-    return tables[0]
+def _is_table(file: Path) -> bool:
+    return file.name.lower().endswith(TABLE_SUFFIXES)

@@ -12,13 +12,13 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
 from lightning_dp import is_private, private_mean
-from lightning_dp.tables.records import MissingHeaderError
+from lightning_dp.tables import Table
 
 from ..base import PrivateMetrics, RecipeModule
 from ..errors import RecipeError, require
 from .columns import ROW_IDS
 from .data import PaymentData
-from .files import Table, read_file
+from .files import read_file
 from .metrics import RankingMetrics
 from .records import BUCKETS, NO_CATEGORY, Schema
 from .scaling import ROUNDS, Scaling, default_budget_share
@@ -26,13 +26,14 @@ from .scaling import ROUNDS, Scaling, default_budget_share
 # The sizes of the inputs against each other decide how they share an example's clipped gradient.
 NUMBER_SIZE, DISTANCE_SIZE, CATEGORY_SIZE = 0.5, 0.3, 0.5
 TYPICAL_DISTANCE = 1.0
-# Signed numbers often tell the same story many times over, and a smaller weight on each averages their noise out.
+# Signed numbers are often strongly correlated, and a smaller weight on each averages their noise out.
 SIGNED_DECAY_FACTOR = 3.0
 # The precisions of a baseline's Gaussian priors on the weights, against the summed loss of all rows.
 CATEGORY_PRIOR, NUMBER_PRIOR = 1.0, 0.25
-FIRST_LOGIT = -4.0  # from even odds, the first steps would all go to learning that fraud is rare
+INITIAL_LOGIT = -4.0  # From even odds, the first steps would all go to learning that fraud is rare.
 
-Batch = tuple[Tensor, Tensor, Tensor, Tensor]
+#: Scaled numbers, category buckets, labels and weights.
+PaymentBatch = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 class FraudDetector(RecipeModule):
@@ -88,10 +89,7 @@ class FraudDetector(RecipeModule):
 
     def predict_file(self, path: Path) -> pd.DataFrame:
         """A score for each row of a table with the training table's feature columns."""
-        try:
-            table = read_file(path, [self.schema.features])
-        except MissingHeaderError as error:
-            raise RecipeError(f"{error} The model needs every column that it was trained on.") from error
+        table = read_file(path, [self.schema.features], "The model needs every column that it was trained on.")
         if missing := [key for key in self.schema.features if key not in table.columns]:
             raise RecipeError(f"{table.source} lacks columns that the model was trained on: {', '.join(missing)}.")
         numbers, buckets, _ = self.schema.read(table)
@@ -101,7 +99,7 @@ class FraudDetector(RecipeModule):
 
     def prepare_for(self, data: PaymentData, stage: str) -> None:
         """The data module calls this, since `WeightAveraging` copies the model before the model's own `setup`."""
-        self._adopt(data.schema)
+        self._use_schema(data.schema)
         if stage != "fit":
             return
         self.prior_weight = 0.0 if is_private(self.trainer) else 1 / len(data.records["training"].labels)
@@ -115,7 +113,7 @@ class FraudDetector(RecipeModule):
 
         self.scaling = Scaling.estimate(values, mean)
 
-    def training_step(self, batch: Batch) -> Tensor:
+    def training_step(self, batch: PaymentBatch) -> Tensor:
         numbers, buckets, labels, weights = batch
         # The weighted loss raises the odds by the weight. Adding that here keeps it out of the model's own logit.
         logits = self(numbers, buckets) + math.log(self.positive_weight)
@@ -128,13 +126,9 @@ class FraudDetector(RecipeModule):
         categories, numbers = (layer.weight.square().sum() for layer in (self.categories, self.numbers))
         return (CATEGORY_PRIOR * categories + NUMBER_PRIOR * numbers) / 2
 
-    def scores(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def scores(self, batch: PaymentBatch) -> tuple[Tensor, Tensor]:
         numbers, buckets, labels, _ = batch
         return self(numbers, buckets), labels
-
-    def validation_step(self, batch: Batch) -> None:
-        numbers, buckets, labels, _ = batch
-        self.metrics.update(self(numbers, buckets), labels)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         groups: list[dict[str, Any]] = [
@@ -143,7 +137,7 @@ class FraudDetector(RecipeModule):
         ]
         optimizer = torch.optim.AdamW(groups, self.hparams["learning_rate"], betas=(0.7, 0.999))
         # Noise reaches every bucket, used or not. Over the run, Adam's steps on noise alone average 1/√steps.
-        self.pull = self.hparams["shrinkage"] / math.sqrt(self.planned_steps)
+        self.shrinkage_rate = self.hparams["shrinkage"] / math.sqrt(self.planned_steps)
         return self.with_linear_decay(optimizer)
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
@@ -151,28 +145,31 @@ class FraudDetector(RecipeModule):
         rate, decay = (optimizer.param_groups[0][key] for key in ("lr", "weight_decay"))
         with torch.no_grad():
             self.numbers.weight[:, : len(self.schema.features)] *= 1 - rate * decay * (SIGNED_DECAY_FACTOR - 1)
-            for weight, pull in ((self.categories.weight, self.pull), (self.numbers.weight, self.pull / 2)):
-                weight.copy_(F.softshrink(weight, pull * rate))
+            for weight, shrinkage in (
+                (self.categories.weight, self.shrinkage_rate),
+                (self.numbers.weight, self.shrinkage_rate / 2),
+            ):
+                weight.copy_(F.softshrink(weight, shrinkage * rate))
 
     def get_extra_state(self) -> dict[str, Any]:
         """Python floats, since a column's offset may need more digits than the model's dtype has."""
         return {"schema": asdict(self.schema), "scaling": asdict(self.scaling)}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self._adopt(Schema(**state["schema"]))
+        self._use_schema(Schema(**state["schema"]))
         self.scaling = Scaling(**state["scaling"])
 
-    def _adopt(self, schema: Schema) -> None:
+    def _use_schema(self, schema: Schema) -> None:
         """Size the model for these columns, unless it has its columns already."""
         if not hasattr(self, "schema"):
             self.schema = schema
             self.numbers = nn.Linear(2 * len(schema.features), 1).to(self.categories.weight)
             nn.init.zeros_(self.numbers.weight)
-            nn.init.constant_(self.numbers.bias, FIRST_LOGIT)
+            nn.init.constant_(self.numbers.bias, INITIAL_LOGIT)
         elif schema != self.schema:
             raise RecipeError(f"The checkpoint and the data differ in their columns: {schema} against {self.schema}.")
 
 
 def _identifiers(table: Table) -> dict[str, Any]:
     ids = {table.names[key]: table.columns[key].to_pandas() for key in table.columns if key in ROW_IDS}
-    return {"row": range(1, len(next(iter(table.columns.values()))) + 1), **ids}
+    return {"row": range(1, len(table) + 1), **ids}

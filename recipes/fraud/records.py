@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_dp.tables.table import Table
+from lightning_dp.tables import Table
 
 from ..splits import is_held_out
 from .cells import Cells, hash_with_column, read_cells, warn_if_mixed
@@ -30,7 +30,7 @@ class Schema:
 
     def read(self, table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each cell's number or NaN, each cell's bucket or `NO_CATEGORY`, and a hash of each row."""
-        shape = len(table.columns[self.features[0]]), len(self.features)
+        shape = len(table), len(self.features)
         numbers, buckets, digests = np.full(shape, np.nan), np.empty(shape, np.int32), np.zeros(shape[0], np.uint64)
         for place, key in enumerate(self.features):
             cells = read_cells(table, key, self.decimal or ("." if key in self.categorical else None))
@@ -52,6 +52,8 @@ class Schema:
 
 @dataclass(frozen=True)
 class Records:
+    """For each row: its numbers, the buckets of its categories, its label and the index of its unit."""
+
     numbers: np.ndarray
     buckets: np.ndarray
     labels: np.ndarray

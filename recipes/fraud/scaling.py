@@ -12,16 +12,16 @@ import numpy as np
 import torch
 
 #: Takes one vector for each unit, and a bound on their length. Returns their mean.
-Mean = Callable[[torch.Tensor, float], torch.Tensor]
+BoundedMean = Callable[[torch.Tensor, float], torch.Tensor]
 
 BITS = 3
-CENTRE_ROUNDS = 15  # sign, exponent and 33 bits of the fraction: ten significant digits
-SPREAD_ROUNDS = 5  # to within an eighth
+CENTRE_ROUNDS = 15  # These settle the sign, the exponent and ten significant digits.
+SPREAD_ROUNDS = 5  # These settle the spread to within an eighth.
 ROUNDS = CENTRE_ROUNDS + SPREAD_ROUNDS
 RESOLUTION = 2.0 ** (13 - BITS * CENTRE_ROUNDS)
 SIGN_BIT = np.uint64(1 << 63)
 LARGEST = 1e300
-MOST_SPREADS = 100.0
+MAX_SPREADS = 100.0
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Scaling:
     spread: list[float]
 
     @classmethod
-    def estimate(cls, values: np.ndarray, mean: Mean) -> "Scaling":
+    def estimate(cls, values: np.ndarray, mean: BoundedMean) -> "Scaling":
         """`values` has a row for each unit, and may hold NaN. It is read only through `ROUNDS` calls of `mean`."""
         centre = _median(values, CENTRE_ROUNDS, mean)
         distances = np.abs(values.clip(-LARGEST, LARGEST) - centre)
@@ -45,7 +45,7 @@ class Scaling:
         """Distances from the centre in spreads, and zero for NaN. Only now is fp32 enough."""
         with np.errstate(over="ignore"):
             scaled = (values - np.array(self.centre)) / np.array(self.spread)
-        return torch.from_numpy(scaled).nan_to_num_(0).clamp_(-MOST_SPREADS, MOST_SPREADS).float()
+        return torch.from_numpy(scaled).nan_to_num_(0).clamp_(-MAX_SPREADS, MAX_SPREADS).float()
 
 
 def default_budget_share(units: int, columns: int) -> float:
@@ -53,7 +53,7 @@ def default_budget_share(units: int, columns: int) -> float:
     return min(max(columns * (250 / units) ** 2, 0.03), 0.3)
 
 
-def _median(values: np.ndarray, rounds: int, mean: Mean) -> np.ndarray:
+def _median(values: np.ndarray, rounds: int, mean: BoundedMean) -> np.ndarray:
     ranks, present = _to_ranks(values), (~np.isnan(values)).astype(np.int8)
     columns, thresholds = values.shape[1], np.arange(1, 2**BITS, dtype=np.uint64)
     low = np.zeros(columns, np.uint64)

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from lightning_dp.tables.table import Table
+from lightning_dp.tables import Table
 
 MERCHANTS = ("groceries", "fuel", "dining", "clothing", "travel", "electronics", "gift cards")
 CHANNELS = ("chip", "contactless", "online")

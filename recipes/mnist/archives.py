@@ -1,17 +1,17 @@
 """Reads images and labels from an .npz, under the names that Keras and MedMNIST give them."""
 
 import math
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from ..errors import RecipeError
+from ..npz import Archive, open_archive
 
 MAX_BYTES = 4_000_000_000
 MAX_IMAGES = 1_000_000
-MAX_PIXEL_VALUE = 1e30  # leaves room for sums in float32
+MAX_PIXEL_VALUE = 1e30  # This leaves room for sums in float32.
 # For each split, the names of its images and of their labels.
 NAMES = {
     "training": {"x_train": "y_train", "train_images": "train_labels", "x": "y", "images": "labels"},
@@ -33,29 +33,28 @@ class Digits:
 
 def read_splits(path: Path, classes: int) -> dict[str, Digits]:
     """The splits that the file has, which always include `training`."""
-    arrays, splits = _read_arrays(path), {}
-    for split, pairs in NAMES.items():
-        if (name := _the_one(path, arrays, list(pairs))) is None:
-            continue
-        if pairs[name] not in arrays:
-            raise RecipeError(f"{path} has `{name}` but no `{pairs[name]}` with its labels.")
-        images = as_images(arrays[name], f"`{name}` in {path}")
-        splits[split] = Digits(
-            images, as_labels(arrays[pairs[name]], len(images), classes, f"`{pairs[name]}` in {path}")
-        )
-    if "training" not in splits:
-        raise RecipeError(f"{path} must hold `x_train` and `y_train`, but has {_listed(arrays)}.")
+    splits = {}
+    with open_archive(path, MAX_BYTES) as archive:
+        for split, labels_of in NAMES.items():
+            if name := _images_name(archive, split):
+                images = as_images(archive.array(name), f"`{name}` in {path}")
+                labels = as_labels(
+                    archive.array(labels_of[name]), len(images), classes, f"`{labels_of[name]}` in {path}"
+                )
+                splits[split] = Digits(images, labels)
+        if "training" not in splits:
+            raise ValueError(f"it must hold `x_train` and `y_train`, but has {archive.listing()}")
     return splits
 
 
 def read_unlabelled(path: Path) -> tuple[str, np.ndarray]:
-    """The name and content of the array to predict on: the only one, or else the test images, or else the others."""
-    arrays = _read_arrays(path)
-    name = _the_one(path, arrays, list(NAMES["test"])) or _the_one(path, arrays, list(NAMES["training"]))
-    if name is None and len(arrays) != 1:
-        raise RecipeError(f"{path} must hold one array, or one named `x_test` or `x`, but has {_listed(arrays)}.")
-    name = name or next(iter(arrays))
-    return name, as_images(arrays[name], f"`{name}` in {path}")
+    """The name and content of the array to predict on: the test images, or the training images, or the only one."""
+    with open_archive(path, MAX_BYTES) as archive:
+        name = _images_name(archive, "test") or _images_name(archive, "training")
+        if name is None and len(archive.names) != 1:
+            raise ValueError(f"it must hold one array, or one named `x_test` or `x`, but has {archive.listing()}")
+        name = name or next(iter(archive.names))
+        return name, as_images(archive.array(name), f"`{name}` in {path}")
 
 
 def as_images(array: np.ndarray, source: str) -> np.ndarray:
@@ -100,31 +99,13 @@ def as_labels(array: np.ndarray, count: int, classes: int, source: str) -> np.nd
     return labels.astype(np.int64)
 
 
-def _read_arrays(path: Path) -> dict[str, np.ndarray]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if (size := sum(member.file_size for member in archive.infolist())) > MAX_BYTES:
-                raise ValueError(f"it unpacks to {size:,} bytes, and the limit is {MAX_BYTES:,}")
-        with np.load(path, allow_pickle=False) as file:
-            arrays = {name.lower(): np.asarray(file[name]) for name in file.files}
-            if len(arrays) < len(file.files):
-                raise ValueError("two of its arrays have the same name, but for letter case")
-    except Exception as error:  # zip, zlib and numpy's header parser each have errors of their own
-        raise RecipeError(f"Cannot read {path} as an .npz: {error}") from error
-    return arrays
-
-
-def _the_one(path: Path, arrays: dict[str, np.ndarray], names: list[str]) -> str | None:
-    found = [name for name in names if name in arrays]
+def _images_name(archive: Archive, split: str) -> str | None:
+    found = [name for name in NAMES[split] if name in archive.names]
     if len(found) > 1:
-        raise RecipeError(f"{path} has both `{found[0]}` and `{found[1]}`. Keep one of them.")
+        raise ValueError(f"it has both `{found[0]}` and `{found[1]}`. Keep one of them")
     return found[0] if found else None
 
 
 def _require_numbers(array: np.ndarray, source: str) -> None:
     if array.dtype.kind not in "biuf":
         raise RecipeError(f"{source} must hold real numbers, but has dtype {array.dtype}.")
-
-
-def _listed(arrays: dict[str, np.ndarray]) -> str:
-    return ", ".join(f"`{name}`" for name in arrays) or "no arrays"

@@ -1,14 +1,13 @@
 """The data module: features of real or synthetic digits, computed once."""
 
 import math
-from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-import lightning as L
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+from ..base import RecipeData
 from ..errors import RecipeError, require
 from ..splits import is_held_out
 from .archives import Digits
@@ -23,7 +22,7 @@ MAX_BATCH = 4096
 EVALUATION_BATCH = 1024
 
 
-class DigitData(L.LightningDataModule):
+class DigitData(RecipeData):
     """Small images with a class each.
 
     Args:
@@ -36,6 +35,8 @@ class DigitData(L.LightningDataModule):
         synthetic_size: The number of synthetic training images.
     """
 
+    max_synthetic_size = 100_000
+
     def __init__(
         self,
         path: str | None = None,
@@ -45,19 +46,9 @@ class DigitData(L.LightningDataModule):
         validation_fraction: float = 0.0,
         synthetic_size: int = 6000,
     ) -> None:
-        super().__init__()
-        require(path != "", "data.path", path, "an .npz or a folder")
+        super().__init__(path, batch_size, test_fraction, validation_fraction, synthetic_size)
         require(path is not None or not download, "data.path", path, "the folder to download into")
-        require(batch_size is None or batch_size >= 1, "data.batch_size", batch_size, "at least 1")
-        self.fractions = {"test": test_fraction, "validation": validation_fraction}
-        for name, fraction in self.fractions.items():
-            require(0 <= fraction < 1, f"data.{name}_fraction", fraction, "at least 0 and below 1")
-        require(1 <= synthetic_size <= 100_000, "data.synthetic_size", synthetic_size, "from 1 to 100,000")
-        self.path = None if path is None else Path(path).expanduser()
-        self.synthetic = path is None
         self.download = download
-        self.batch_size = batch_size
-        self.synthetic_size = synthetic_size
         self.datasets: dict[str, TensorDataset] = {}
 
     @property
@@ -74,7 +65,7 @@ class DigitData(L.LightningDataModule):
         assert self.trainer is not None
         model = cast("DigitClassifier", self.trainer.lightning_module)
         # Features are as private as the images, so they stay in memory and are never cached on disk.
-        for split, digits in self._held_out(self._read(model.classes)).items():
+        for split, digits in self._hold_out(self._read(model.classes)).items():
             self.datasets[split] = TensorDataset(model.embed(digits.images), torch.from_numpy(digits.labels))
         if self.batch_size is None:
             together = min(len(self.training_features) / STEPS_PER_EPOCH, MAX_BATCH)
@@ -83,13 +74,7 @@ class DigitData(L.LightningDataModule):
     def train_dataloader(self) -> DataLoader:
         return DataLoader(self.datasets["training"], self.batch_size, shuffle=True)
 
-    def val_dataloader(self) -> list[DataLoader]:
-        return self._loaders("validation")
-
-    def test_dataloader(self) -> list[DataLoader]:
-        return self._loaders("test")
-
-    def _loaders(self, split: str) -> list[DataLoader]:
+    def evaluation_loaders(self, split: str) -> list[DataLoader]:
         return [DataLoader(self.datasets[split], EVALUATION_BATCH)] if split in self.datasets else []
 
     def _read(self, classes: int) -> dict[str, Digits]:
@@ -99,7 +84,7 @@ class DigitData(L.LightningDataModule):
         sizes = {"training": self.synthetic_size, "test": math.ceil(self.synthetic_size / 6)}
         return {split: synthetic_digits(size, seed=split) for split, size in sizes.items()}
 
-    def _held_out(self, splits: dict[str, Digits]) -> dict[str, Digits]:
+    def _hold_out(self, splits: dict[str, Digits]) -> dict[str, Digits]:
         """Make the missing splits. An image's pixels decide its side: its position would depend on the others."""
         for split, fraction in self.fractions.items():
             if split in splits or not fraction:

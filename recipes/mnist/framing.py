@@ -5,8 +5,8 @@ import torch.nn.functional as F
 
 from .scattering import SIDE
 
-TINY = 1e-12  # keeps a blank image at zero
-MAX_SLANT = 1.0  # 45°. A flat shape has no meaningful slant, and would be torn apart
+TINY = 1e-12  # It keeps a blank image at zero.
+MAX_SLANT = 1.0  # This is 45°. A flat shape has no meaningful slant, and would be torn apart.
 
 
 def frame(images: torch.Tensor) -> torch.Tensor:
@@ -31,7 +31,7 @@ def deskew(images: torch.Tensor) -> torch.Tensor:
     def average(values: torch.Tensor) -> torch.Tensor:
         return (mass * values).sum(dim=(1, 2), keepdim=True)
 
-    pixels = (2 * torch.arange(SIDE).to(images) + 1) / SIDE - 1  # from -1 to 1, as `grid_sample` counts
+    pixels = (2 * torch.arange(SIDE).to(images) + 1) / SIDE - 1  # `grid_sample` counts from -1 to 1.
     y, x = torch.meshgrid(pixels, pixels, indexing="ij")
     centre_x, centre_y = average(x), average(y)
     slant = average((x - centre_x) * (y - centre_y)) / average((y - centre_y) ** 2).clamp(min=TINY)

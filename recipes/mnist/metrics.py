@@ -23,7 +23,7 @@ class DigitMetrics(nn.Module):
         """The figures since the last call."""
         confusion = self.confusion.compute()
         occurs = confusion.sum(dim=1) > 0
-        with warnings.catch_warnings():  # about classes that do not occur, which torchmetrics scores as 0
+        with warnings.catch_warnings():  # torchmetrics warns of the classes that do not occur, and scores them as 0.
             warnings.filterwarnings("ignore", "No (positive|negative) samples")
             auroc = self.aurocs.compute()[occurs].mean() if occurs.sum() > 1 else torch.nan
         self.aurocs.reset()

@@ -12,23 +12,22 @@ from torch import nn
 
 from lightning_dp import is_private, private_mean
 
-from ..base import PrivateMetrics, RecipeModule
+from ..base import LabelledBatch, PrivateMetrics, RecipeModule
 from ..errors import require
+from ..npz import is_npz
 from .archives import read_unlabelled
 from .framing import deskew, frame
 from .metrics import DigitMetrics
-from .pictures import list_pictures, read_picture
 from .scattering import CELLS, CHANNELS, Scattering
+from .sources import find_pictures, read_picture
 
 FEATURES = CHANNELS * CELLS**2
 CHANNEL_GROUPS = 9
-CACHED_IMAGES = 16  # few enough for their wavelet responses to stay in the processor's cache
-# Against the bias's input of 1, so that the bias takes a small part of each example's clipped gradient.
+IMAGES_AT_ONCE = 16  # The wavelet responses of so few stay in the processor's cache.
+# This is large beside the bias's input of 1, so that the bias takes a small part of each example's clipped gradient.
 CENTRED_NORM = 4.0
 # With fewer images, a private mean is mostly noise, and even an exact one gains little.
 MIN_IMAGES_TO_CENTRE = 5000
-
-Batch = tuple[torch.Tensor, torch.Tensor]
 
 
 class DigitClassifier(RecipeModule):
@@ -68,8 +67,8 @@ class DigitClassifier(RecipeModule):
     def embed(self, images: np.ndarray) -> torch.Tensor:
         """A unit vector for each image of (n, height, width, channels), from that image alone, in half precision."""
         features = torch.empty(len(images), FEATURES, dtype=torch.float16)
-        for start in range(0, len(images), CACHED_IMAGES):
-            chunk = slice(start, start + CACHED_IMAGES)
+        for start in range(0, len(images), IMAGES_AT_ONCE):
+            chunk = slice(start, start + IMAGES_AT_ONCE)
             framed = frame(torch.from_numpy(images[chunk].mean(axis=3, dtype=np.float32)).to(self.centre))
             maps = self.scattering(deskew(framed) if self.hparams["deskew"] else framed)
             # Second-order channels are far weaker than the others, and the noise is the same for all.
@@ -91,17 +90,12 @@ class DigitClassifier(RecipeModule):
         else:
             self.centre.copy_(features.mean(dim=0))
 
-    def training_step(self, batch: Batch) -> torch.Tensor:
-        features, labels = batch
-        return F.cross_entropy(self(features), labels)
+    def training_step(self, batch: LabelledBatch) -> torch.Tensor:
+        return F.cross_entropy(*self.scores(batch))
 
-    def scores(self, batch: Batch) -> Batch:
+    def scores(self, batch: LabelledBatch) -> LabelledBatch:
         features, labels = batch
         return self(features), labels
-
-    def validation_step(self, batch: Batch) -> None:
-        features, labels = batch
-        self.metrics.update(self(features), labels)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         adam = torch.optim.Adam(self.head.parameters(), self.hparams["learning_rate"])
@@ -109,14 +103,13 @@ class DigitClassifier(RecipeModule):
 
     def predict_file(self, path: Path) -> pd.DataFrame:
         """The likeliest class, and each one's probability, for an .npz, an image or a folder of images."""
-        if path.suffix.lower() == ".npz" and not path.is_dir():
+        if is_npz(path):
             array, images = read_unlabelled(path)
             names = [f"{array}[{index}]" for index in range(len(images))]
-            batches = iter(np.array_split(images, math.ceil(len(images) / CACHED_IMAGES)))
+            batches = iter(np.array_split(images, math.ceil(len(images) / IMAGES_AT_ONCE)))
         else:
-            folder, files = (path, list_pictures(path)) if path.is_dir() else (path.parent, [Path(path.name)])
-            names = [file.as_posix() for file in files]
-            batches = (read_picture(folder / file)[None] for file in files)
+            files = find_pictures(path)
+            names, batches = list(files), (read_picture(file)[None] for file in files.values())
         with torch.no_grad():
             probabilities = torch.cat([self(self.embed(batch)).softmax(dim=1) for batch in batches]).cpu().numpy()
         columns = {f"probability_{label}": column for label, column in enumerate(probabilities.T)}

@@ -12,7 +12,7 @@ from torch import nn
 
 SIDE = 28
 ANGLES = 8
-CELLS = 7  # a side of the grid on which each channel is averaged
+CELLS = 7  # Each channel is averaged on a grid with this side.
 CHANNELS = 1 + 2 * ANGLES + ANGLES**2
 
 
@@ -44,7 +44,7 @@ def _morlet_wavelets(scale: int, radius: int) -> torch.Tensor:
     envelope = torch.exp(-(across**2 + (along / 2) ** 2) / (2 * 0.8**2))
     envelope /= envelope.sum(dim=(1, 2), keepdim=True)
     wave = envelope * torch.exp(0.75j * math.pi * across)
-    wave -= envelope * wave.sum(dim=(1, 2), keepdim=True)  # so that a flat area gives no response
+    wave -= envelope * wave.sum(dim=(1, 2), keepdim=True)  # A flat area then gives no response.
     return torch.cat([wave.real, wave.imag]).unsqueeze(1)
 
 

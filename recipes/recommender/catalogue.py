@@ -8,11 +8,16 @@ from typing import NamedTuple
 import pandas as pd
 import pyarrow as pa
 
-from lightning_dp.data.ids import read_item_ids
-from lightning_dp.data.public_lists import WRITE_IT_BEFOREHAND, refuse_extract
-from lightning_dp.tables.cells import matches
-from lightning_dp.tables.spellings import plain_id
-from lightning_dp.tables.table import Row, Table, read_headerless, read_table
+from lightning_dp.tables import (
+    PUBLIC_LIST_ADVICE,
+    Table,
+    TableRow,
+    plain_id,
+    read_headerless,
+    read_item_ids,
+    read_table,
+    refuse_extract,
+)
 
 from ..errors import RecipeError
 from .files import ITEM_COLUMNS, MAX_BYTES, find_column, has_double_colons
@@ -26,28 +31,30 @@ GENRE_COLUMNS = ("genres", "genre", "category")
 CATALOGUE_COLUMNS = (*ITEM_COLUMNS, "title", *GENRE_COLUMNS, "year")
 
 
-class Entry(NamedTuple):
+class ItemFacts(NamedTuple):
+    """What a catalogue says of one item."""
+
     genres: frozenset[str]
     year: int | None
 
 
-def read_public_catalogue(path: Path, ratings: Ratings, columns: Columns) -> dict[str, Entry]:
+def read_public_catalogue(path: Path, ratings: Ratings, columns: Columns) -> dict[str, ItemFacts]:
     """The catalogue goes into the checkpoint as it is, so one that shows signs of coming from `ratings` is refused."""
     catalogue = read_catalogue(path, [*USER_COLUMNS, columns.user or "user"], ratings.header)
-    if set(catalogue.values()) == {Entry(frozenset(), None)}:
+    if set(catalogue.values()) == {ItemFacts(frozenset(), None)}:
         pairs = pd.DataFrame({"item": ratings.items.map(plain_id, na_action=None), "person": ratings.people})
         raters = pairs.groupby("item", observed=True)["person"].nunique()
         if set(raters.index) == catalogue.keys() and raters.min() == 1:
             raise RecipeError(
                 f"{path} lists exactly the items that were rated, down to one that a single user rated, and says "
-                f"nothing about them. {WRITE_IT_BEFOREHAND} Or leave `data.catalogue` out, so that ids are hashed."
+                f"nothing about them. {PUBLIC_LIST_ADVICE} Or leave `data.catalogue` out, so that ids are hashed."
             )
     return catalogue
 
 
 def read_catalogue(
     path: Path, user_columns: Collection[str] = USER_COLUMNS, ratings_header: Collection[str] = ()
-) -> dict[str, Entry]:
+) -> dict[str, ItemFacts]:
     if is_dat := has_double_colons(path):
         table = _double_colon(path)
     elif path.suffix.casefold() == ".item":
@@ -60,24 +67,26 @@ def read_catalogue(
         raise RecipeError(f"{path} lists no items.")
     read_item_ids(table.column(item))
 
-    catalogue: dict[str, Entry] = {}
+    catalogue: dict[str, ItemFacts] = {}
     for row in table.rows([item, genres or "genres", "title", "year"]):
         names = (plain_id(name.strip()).casefold() for name in re.split("[|,;]", row.cells.get(genres or "", "")))
-        entry = Entry(frozenset(filter(None, names)), _year(row, row.cells.get("year", ""), row.cells.get("title", "")))
+        entry = ItemFacts(
+            frozenset(filter(None, names)), _year(row, row.cells.get("year", ""), row.cells.get("title", ""))
+        )
         key = plain_id(row.cells[item])
         # A published movies.dat may hold a line twice. A table in which items come again is a log of who chose them.
         if key in catalogue and (catalogue[key] != entry or not is_dat):
-            raise row.error(f"the item is listed above, as in a list of ratings. List it once. {WRITE_IT_BEFOREHAND}")
+            raise row.error(f"the item is listed above, as in a list of ratings. List it once. {PUBLIC_LIST_ADVICE}")
         catalogue[key] = entry
     return catalogue
 
 
 def _double_colon(path: Path) -> Table:
     table = read_headerless(path, ["item", "title", "genres"], ["::"], MAX_BYTES, fewest=3)
-    genres, rest = (table.columns[name].combine_chunks() for name in ("genres", "rest"))
-    table.column("genres").refuse(
-        matches(genres, "^[0-9.,]+$") | matches(rest, "."),
-        f"is a number or is not last, as in a list of ratings. Write `item::title::genres`. {WRITE_IT_BEFOREHAND}",
+    genres, rest = table.column("genres"), table.column("rest")
+    genres.refuse(
+        genres.matches("^[0-9.,]+$") | rest.matches("."),
+        f"is a number or is not last, as in a list of ratings. Write `item::title::genres`. {PUBLIC_LIST_ADVICE}",
     )
     return table
 
@@ -85,17 +94,17 @@ def _double_colon(path: Path) -> Table:
 def _flags(path: Path) -> Table:
     """In u.item, a 0 or a 1 for each genre follows five other fields."""
     table = read_headerless(path, ["item", "title", "released", "on video", "link"], ["|"], MAX_BYTES, fewest=5)
-    flags = table.columns["rest"].combine_chunks()
-    table.refuse("rest", ~matches(flags, r"^[01]( *\| *[01])*$"), "Five fields and then genre flags are expected.")
+    flags = table.column("rest")
+    table.refuse("rest", ~flags.matches(r"^[01]( *\| *[01])*$"), "Five fields and then genre flags are expected.")
     genres = [
         "|".join(str(genre) for genre, flag in enumerate(text.split("|")) if flag.strip() == "1")
-        for text in flags.to_pylist()
+        for text in flags.cells.to_pylist()
     ]
     columns = table.columns | {"genres": pa.chunked_array([genres], pa.string())}
     return Table(table.source, [*table.header, "genres"], columns, table.lines)
 
 
-def _year(where: Row, cell: str, title: str) -> int | None:
+def _year(where: TableRow, cell: str, title: str) -> int | None:
     if not cell:
         return int(years[-1]) if (years := YEAR_IN_TITLE.findall(title)) else None
     if not (year := YEAR.fullmatch(cell)):

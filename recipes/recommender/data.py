@@ -3,32 +3,31 @@
 import math
 from pathlib import Path
 
-import lightning as L
 import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dp import PrivacyUnits, is_private
-from lightning_dp.data.ids import UnitCase
-from lightning_dp.tables.spellings import plain_id
+from lightning_dp.tables import UnitCase, plain_id
 
+from ..base import RecipeData
 from ..errors import RecipeError, require
+from ..folders import find_one
 from ..splits import is_held_out
 from . import catalogue as catalogues
-from .examples import Examples
-from .files import find_in
+from .examples import RatingArrays
 from .items import ItemSpace
 from .model import Recommender
 from .ratings import Columns, Ratings, find_ratings, read_ratings
 from .scale import Scale
 from .synthetic import synthetic_ratings
 
-MAX_BATCH = 16384  # the larger the batch, the less noise in all the same ε needs
+MAX_BATCH = 16384  # At the same ε, larger batches need less noise in all.
 MAX_ROWS_PER_USER = 64
 
 
-class RatingsData(L.LightningDataModule):
+class RatingsData(RecipeData):
     """Ratings or clicks, of which a random part is held out. A user's other ratings are their history.
 
     Args:
@@ -69,42 +68,34 @@ class RatingsData(L.LightningDataModule):
         synthetic_size: int = 5000,
         unit_case: UnitCase = None,
     ) -> None:
-        super().__init__()
+        super().__init__(path, batch_size, test_fraction, validation_fraction, synthetic_size)
         if unit == "row":
             raise RecipeError(
                 "`data.unit` cannot be `row`: a rating enters all its user's other examples as their history, so an ε "
                 "for each row would not hold. Leave the unit as `user`."
             )
         require(unit == "user", "data.unit", unit, "`user`")
-        require(path != "", "data.path", path, "a ratings file or its folder")
         require(catalogue != "", "data.catalogue", catalogue, "a file")
         require(scale is None or 1 <= scale <= 100, "data.scale", scale, "from 1 to 100")
         require(path is not None or scale in (None, 10), "data.scale", scale, "10 for synthetic ratings")
         require(1 <= hash_buckets <= 2**26, "data.hash_buckets", hash_buckets, "from 1 to 67,108,864")
-        require(batch_size is None or batch_size >= 1, "data.batch_size", batch_size, "at least 1")
-        for name, fraction in (("test_fraction", test_fraction), ("validation_fraction", validation_fraction)):
-            require(0 <= fraction < 1, f"data.{name}", fraction, "at least 0 and below 1")
-        require(1 <= synthetic_size <= 1_000_000, "data.synthetic_size", synthetic_size, "from 1 to 1,000,000")
-        self.synthetic = path is None
-        self.batch_size = batch_size
         self.columns = Columns(user_column, item_column, feedback_column, unit_case)
 
         listing = Path(catalogue).expanduser() if catalogue else None
-        if path is None:
+        if self.path is None:
             ratings = synthetic_ratings(synthetic_size)
         else:
-            source = Path(path).expanduser()
-            ratings = read_ratings(find_ratings(source), self.columns, scale)
+            ratings = read_ratings(find_ratings(self.path), self.columns, scale)
             # Only beside a published set. Anyone else's list of items may be private, until they name it as public.
-            if listing is None and source.is_dir() and ratings.published_as:
-                listing = find_in(source, catalogues.FILE_NAMES)
+            if listing is None and self.path.is_dir() and ratings.published_as:
+                listing = find_one(self.path, "catalogue", lambda file: file.name.casefold() in catalogues.FILE_NAMES)
         self.catalogue = listing
         self.scale = Scale.up_to(ratings.top, like_threshold)
         in_range = 0 < self.scale.threshold <= ratings.top
         require(in_range, "data.like_threshold", like_threshold, f"above 0 and at most {ratings.top:g}")
         entries = catalogues.read_public_catalogue(listing, ratings, self.columns) if listing else {}
         self.items = ItemSpace.of(entries, hash_buckets)
-        self.examples = Examples.of(ratings, self.items, self.scale)
+        self.examples = RatingArrays.of(ratings, self.items, self.scale)
 
         self.in_test = _held_out(ratings, test_fraction, f"{split_key}/test")
         self.in_validation = _held_out(ratings, validation_fraction, f"{split_key}/validation") & ~self.in_test
@@ -132,17 +123,13 @@ class RatingsData(L.LightningDataModule):
         units = PrivacyUnits(rows, users, name="user", max_rows_per_unit=MAX_ROWS_PER_USER)
         return DataLoader(units, batch_size=batch_size, shuffle=True)
 
-    def val_dataloader(self) -> list[DataLoader]:
-        if self.trainer and self.trainer.lightning_module.validates_privately and self.in_validation.any():
-            return [self.examples.questions(self.in_validation, self.in_training, by_user=True)]
-        return self._questions(self.in_validation)
-
-    def test_dataloader(self) -> list[DataLoader]:
-        return self._questions(self.in_test)
-
-    def _questions(self, asked: np.ndarray) -> list[DataLoader]:
-        processes = self.trainer.world_size if self.trainer else 1
-        return [self.examples.questions(asked, self.in_training, processes)] if asked.any() else []
+    def evaluation_loaders(self, split: str) -> list[DataLoader]:
+        asked = self.in_validation if split == "validation" else self.in_test
+        if not asked.any():
+            return []
+        if self.trainer and split == "validation" and self.trainer.lightning_module.validates_privately:
+            return [self.examples.questions(asked, self.in_training, by_user=True)]
+        return [self.examples.questions(asked, self.in_training, self.trainer.world_size if self.trainer else 1)]
 
 
 def _held_out(ratings: Ratings, fraction: float, key: str) -> np.ndarray:

@@ -39,7 +39,7 @@ class Questions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Examples:
+class RatingArrays:
     """A file's ratings as numbers. Users are numbered in sorted order, so the order of the file does not matter."""
 
     users: np.ndarray
@@ -47,7 +47,7 @@ class Examples:
     margins: np.ndarray
 
     @classmethod
-    def of(cls, ratings: Ratings, items: ItemSpace, scale: Scale) -> "Examples":
+    def of(cls, ratings: Ratings, items: ItemSpace, scale: Scale) -> "RatingArrays":
         users, _ = pd.factorize(ratings.people.categories, sort=True)
         places = items.locate(ratings.items.categories)
         return cls(users[ratings.people.codes], places[ratings.items.codes], scale.margins(ratings.values))

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_dp.tables.spellings import plain_id
+from lightning_dp.tables import plain_id
 
-from .catalogue import Entry
+from .catalogue import ItemFacts
 
 MAX_GENRES = 64
 MAX_DIGITS = 10
@@ -34,7 +34,7 @@ class ItemSpace:
     profiles: Tensor
 
     @classmethod
-    def of(cls, catalogue: dict[str, Entry], buckets: int) -> "ItemSpace":
+    def of(cls, catalogue: dict[str, ItemFacts], buckets: int) -> "ItemSpace":
         listed = sorted(catalogue)
         profiles = _genres_and_age([catalogue[item] for item in listed]) if listed else _serial_bands()
         return cls(listed, buckets, torch.cat([profiles, torch.zeros_like(profiles[:1])]))
@@ -65,7 +65,7 @@ def _serial_bands() -> Tensor:
     return (1 - (2 * size[:, None] - torch.arange(2 * MAX_DIGITS + 1)).abs()).clamp(min=0)
 
 
-def _genres_and_age(entries: list[Entry]) -> Tensor:
+def _genres_and_age(entries: list[ItemFacts]) -> Tensor:
     counts = Counter(genre for entry in entries for genre in sorted(entry.genres))
     common = [genre for genre, _ in counts.most_common(MAX_GENRES)]
     genres = torch.tensor([[genre in entry.genres for genre in common] for entry in entries], dtype=torch.float32)

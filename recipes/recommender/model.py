@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..base import PrivateMetrics, RecipeModule
 from ..errors import RecipeError, require
-from .examples import Examples, Questions, Rated
+from .examples import Questions, Rated, RatingArrays
 from .items import ItemSpace
 from .metrics import LikeMetrics
 from .network import HALF_POINT, SHARED_SCALE, LikeNetwork
@@ -23,7 +23,7 @@ from .ratings import Columns, find_ratings, read_ratings
 from .scale import Scale
 
 CHECKPOINT_KEY = "recommender"
-SHARPNESS = 1.75  # of the soft label: a 7 of 10 is 0.29 of a like, an 8 is 0.71, and a 9 is 0.93
+SOFT_LABEL_SLOPE = 1.75  # With this slope, a 7 of 10 is 0.29 of a like, an 8 is 0.71, and a 9 is 0.93
 CALIBRATION_WEIGHT = 0.15
 SHARED_RATE = 0.1
 DECAY_SHARE = 0.2
@@ -56,7 +56,7 @@ class Recommender(RecipeModule):
         margins = rated.margins.nan_to_num()
         liked = (margins >= 0).to(margins.dtype)
         # A 10 says more of an item than an 8 does, at the same cost in privacy.
-        degree = liked if self.scale.is_clicks else (SHARPNESS * (margins + HALF_POINT)).sigmoid()
+        degree = liked if self.scale.is_clicks else (SOFT_LABEL_SLOPE * (margins + HALF_POINT)).sigmoid()
         losses = F.binary_cross_entropy_with_logits(prediction.affinity, degree, reduction="none")
         calibration = F.binary_cross_entropy_with_logits(prediction.logit, liked, reduction="none")
         return ((losses + CALIBRATION_WEIGHT * calibration) * ~rated.margins.isnan() * weights[:, None]).sum()
@@ -83,15 +83,14 @@ class Recommender(RecipeModule):
         ]
         optimizer = torch.optim.Adam(groups, betas=(0.7, 0.999), eps=1e-12)
 
-        def left(step: int) -> float:
+        def linear_decay(step: int) -> float:
             return max(0.0, 1 - step / steps)
 
-        def held(step: int) -> float:
+        def late_decay(step: int) -> float:
             """A rare item needs every step's evidence at full weight, so its rate holds until near the end."""
-            return min(1.0, left(step) / DECAY_SHARE)
+            return min(1.0, linear_decay(step) / DECAY_SHARE)
 
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, [held, left, left])
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        return self.with_schedule(optimizer, [late_decay, linear_decay, linear_decay])
 
     @torch.no_grad()
     def predict_file(self, path: Path) -> pd.DataFrame:
@@ -99,7 +98,7 @@ class Recommender(RecipeModule):
         ratings = read_ratings(find_ratings(path), self.columns, self.scale.top, to_predict=True)
         known = ~np.isnan(ratings.values)
         chances, counts = torch.empty(len(known)), torch.empty(len(known), dtype=torch.long)
-        for batch in Examples.of(ratings, self.items, self.scale).questions(np.ones_like(known), known):
+        for batch in RatingArrays.of(ratings, self.items, self.scale).questions(np.ones_like(known), known):
             prediction = self.network(*move_data_to_device((batch.asked, batch.history), self.device))
             real = batch.positions >= 0
             chances[batch.positions[real]] = prediction.logit.sigmoid().to(chances)[real]

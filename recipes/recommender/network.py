@@ -11,21 +11,25 @@ from .items import ItemSpace
 # Every user teaches the shared weights, but few teach any one item. Scaling the shared weights' inputs down leaves
 # nearly all of a user's clipped gradient to the items.
 SHARED_SCALE = 0.1
-# How many ratings it takes to be believed halfway.
+# With this many ratings, an estimate is shrunk halfway to zero.
 MEAN_PRIOR, SPREAD_PRIOR, TASTE_PRIOR = 3.0, 4.0, 10.0
 USUAL_SPREAD = 1.4
-HALF_POINT = 0.5  # the line between 7 and 8 of 10 lies this far below the least like
+HALF_POINT = 0.5  # The line between 7 and 8 of 10 lies this far below the least like.
 # A split history leaves at least this many in each row, so up to here a row's length is the history's.
 LONG_HISTORY = ROW_WIDTH // 2 - 1
 
 
-class Prediction(NamedTuple):
-    affinity: Tensor  # the item's term plus the user's
-    logit: Tensor  # of a like
-    history: Tensor  # how many ratings it rests on
+class LikePrediction(NamedTuple):
+    """The item's term plus the user's, the logit of a like, and how many of the user's ratings they rest on."""
+
+    affinity: Tensor
+    logit: Tensor
+    history: Tensor
 
 
 class LikeNetwork(nn.Module):
+    """Predicts the `asked` ratings of a user from their `history`."""
+
     profiles: Tensor
 
     def __init__(self, items: ItemSpace, clicks: bool) -> None:
@@ -39,7 +43,7 @@ class LikeNetwork(nn.Module):
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
 
-    def forward(self, asked: Rated, history: Rated) -> Prediction:
+    def forward(self, asked: Rated, history: Rated) -> LikePrediction:
         asked_terms, asked_profiles = self._item_terms(asked)
         terms, profiles = (asked_terms, asked_profiles) if history is asked else self._item_terms(history)
         # [rows, asked, history]. No rating of the item in question is seen, so a label never enters its own example.
@@ -60,7 +64,7 @@ class LikeNetwork(nn.Module):
         spread = (seen * (rest.abs() / USUAL_SPREAD - 1)).sum(-1) / (count + SPREAD_PRIOR)
         taste = (seen * rest * (asked_profiles @ profiles.mT)).sum(-1) / (count + TASTE_PRIOR)
         features = (constant, activity, spread, level / 2, level * spread, level * activity / 2)
-        return Prediction(affinity, level + taste + _shared(self.calibration, *features), count)
+        return LikePrediction(affinity, level + taste + _shared(self.calibration, *features), count)
 
     def _item_terms(self, rated: Rated) -> tuple[Tensor, Tensor]:
         profiles = nn.functional.embedding(rated.profiles, self.profiles)
@@ -70,7 +74,7 @@ class LikeNetwork(nn.Module):
         """How much better than expected each rating was, and what it counts for."""
         if not self.clicks:
             return margins + HALF_POINT - expected, 1.0
-        chance = expected.sigmoid()  # one Newton step on the logistic loss, scaled so that even odds count as 1
+        chance = expected.sigmoid()  # This is one Newton step on the logistic loss, in which even odds count as 1.
         return 4 * ((margins >= 0).to(chance.dtype) - chance), 4 * (chance * (1 - chance)).detach()
 
 

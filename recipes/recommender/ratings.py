@@ -14,13 +14,20 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from lightning_dp.data.ids import UnitCase, read_item_ids, read_units
-from lightning_dp.tables.cells import distinct_texts, matches
-from lightning_dp.tables.records import MissingHeaderError, column_key
-from lightning_dp.tables.table import Table, read_headerless, read_table
+from lightning_dp.tables import (
+    MissingHeaderError,
+    Table,
+    UnitCase,
+    column_key,
+    read_headerless,
+    read_item_ids,
+    read_table,
+    read_units,
+)
 
 from ..errors import RecipeError
-from .files import ITEM_COLUMNS, MAX_BYTES, find_column, find_in, has_double_colons
+from ..folders import find_one
+from .files import ITEM_COLUMNS, MAX_BYTES, find_column, has_double_colons
 from .scale import CLICKS
 
 FILE_NAMES = ("ratings.dat", "ratings.csv", "u.data")
@@ -31,7 +38,7 @@ MOVIELENS_HEADER = ["userid", "movieid", "rating"]
 CLICK_VALUES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 NUMBER = re.compile(r"([0-9]*[.,])?[0-9]+([eE][+-]?[0-9]+)?")
 IMDB_ID = "^[0-9]{7,}$"
-SEPARATORS = ("::", "\t", ";", "|", ",")  # the comma last, as it may be a decimal one
+SEPARATORS = ("::", "\t", ";", "|", ",")  # The comma is last, as it may be a decimal one.
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,7 @@ class Ratings:
 
 
 @dataclass(frozen=True)
-class _Source:
+class _RatingsTable:
     """A table, the names of its columns, and what its format says of the scale."""
 
     table: Table
@@ -82,7 +89,7 @@ class _Source:
 def find_ratings(path: Path) -> Path:
     if not path.is_dir():
         return path
-    if file := find_in(path, FILE_NAMES):
+    if file := find_one(path, "ratings file", lambda entry: entry.name.casefold() in FILE_NAMES):
         return file
     raise RecipeError(f"{path} holds none of {', '.join(FILE_NAMES)}. Give the path of the ratings file itself.")
 
@@ -92,7 +99,7 @@ def read_ratings(path: Path, columns: Columns, top: float | None, to_predict: bo
     if has_double_colons(path):
         source = _double_colon(path, check_ids=top is None)
     elif path.suffix.casefold() == ".data":
-        source = _Source(_headerless(path), 5.0, "MovieLens")
+        source = _RatingsTable(_headerless(path), 5.0, "MovieLens")
     else:
         source = _table(path, columns, to_predict)
 
@@ -114,7 +121,7 @@ def read_ratings(path: Path, columns: Columns, top: float | None, to_predict: bo
     top = top or source.top or CLICKS
     case = columns.unit_case or ("keep" if to_predict else None)  # No ε rests on who is who in a prediction.
     return Ratings(
-        users=_categorical(*distinct_texts(table.column(source.user))),
+        users=_categorical(*table.column(source.user).distinct_texts()),
         people=_categorical(*read_units(table.column(source.user), case)),
         items=_categorical(*read_item_ids(table.column(source.item))),
         values=_values(table, source.feedback, top, origin, allow_blank=to_predict),
@@ -124,10 +131,10 @@ def read_ratings(path: Path, columns: Columns, top: float | None, to_predict: bo
     )
 
 
-def _double_colon(path: Path, check_ids: bool) -> _Source:
+def _double_colon(path: Path, check_ids: bool) -> _RatingsTable:
     """Two sets share this layout and file name. MovieTweetings' items are IMDb numbers, padded to seven digits."""
     table = _headerless(path)
-    is_imdb = matches(table.columns["item"].combine_chunks(), IMDB_ID)
+    is_imdb = table.column("item").matches(IMDB_ID)
     if check_ids:
         table.refuse(
             "item",
@@ -135,17 +142,17 @@ def _double_colon(path: Path, check_ids: bool) -> _Source:
             "Of that id and the first, one looks like MovieTweetings (out of 10) and one like MovieLens (out of 5). "
             "Add --data.scale 10 or --data.scale 5.",
         )
-    return _Source(table, 10.0, "MovieTweetings") if is_imdb[0] else _Source(table, 5.0, "MovieLens")
+    return _RatingsTable(table, 10.0, "MovieTweetings") if is_imdb[0] else _RatingsTable(table, 5.0, "MovieLens")
 
 
 def _headerless(path: Path) -> Table:
     table = read_headerless(path, ["user", "item", "rating", "time"], SEPARATORS, MAX_BYTES, fewest=3)
-    has_more = matches(table.columns["rest"].combine_chunks(), r'[^\s,;|:"]')
+    has_more = table.column("rest").matches(r'[^\s,;|:"]')
     table.column("rest").refuse(has_more, "is not empty. Only a user, an item, a rating and a time are expected.")
     return table
 
 
-def _table(path: Path, columns: Columns, to_predict: bool) -> _Source:
+def _table(path: Path, columns: Columns, to_predict: bool) -> _RatingsTable:
     def names(chosen: str | None, usual: Sequence[str]) -> Sequence[str]:
         return [chosen] if chosen else usual
 
@@ -170,8 +177,8 @@ def _table(path: Path, columns: Columns, to_predict: bool) -> _Source:
 
     keys = [column_key(name or "") for name in (user, item, feedback)]
     if keys == MOVIELENS_HEADER:
-        return _Source(table, 5.0, "MovieLens", user, item, feedback)
-    return _Source(table, CLICKS if keys[-1] in CLICK_COLUMNS else None, None, user, item, feedback)
+        return _RatingsTable(table, 5.0, "MovieLens", user, item, feedback)
+    return _RatingsTable(table, CLICKS if keys[-1] in CLICK_COLUMNS else None, None, user, item, feedback)
 
 
 def _categorical(rows: np.ndarray, texts: pa.Array) -> pd.Categorical:
@@ -183,14 +190,14 @@ def _values(table: Table, name: str | None, top: float, origin: str, allow_blank
     """Each distinct text is read once."""
     if name is None:
         return np.full(len(table), math.nan)
-    rows, texts = distinct_texts(table.column(name))
+    rows, texts = table.column(name).distinct_texts()
     values = np.array([_value(text, top) for text in texts.to_pylist()])
     if top == CLICKS:
         is_valid, expected = np.isin(values, (0, 1)), "A click must be 0 or 1, true or false, or yes or no."
     else:
         is_valid, expected = values <= top, f"A rating must be a number from 0 to {top:g}."
     if allow_blank:
-        is_valid |= matches(texts, "^$")
+        is_valid |= np.array(texts) == ""
     table.refuse(name, ~is_valid[rows], f"{expected} {origin}")
     return values[rows]
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-CLICKS = 1.0  # the top of a scale of 0 and 1
-LIKED_SHARE = 0.8  # 8 of 10, and 4 of 5
+CLICKS = 1.0  # Clicks are a scale of 0 and 1, and this is its top.
+LIKED_SHARE = 0.8  # A like starts at 8 of 10, or 4 of 5.
 
 
 @dataclass(frozen=True)

@@ -53,13 +53,13 @@ def _small_cnn() -> nn.Module:
 
 
 def _from_timm(name: str, image_size: int, pretrained: bool) -> nn.Module:
-    import timm  # takes seconds, which the offline default need not spend
+    import timm  # It takes seconds to load, which the offline default need not spend.
 
     try:
         config = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
         resize: dict[str, Any] = {"img_size": image_size} if config and config.fixed_input_size else {}
         return timm.create_model(name, pretrained=pretrained, num_classes=0, **resize)
-    except Exception as error:  # timm and the hub's client share no base class
+    except Exception as error:  # The errors of timm and of the hub's client share no base class.
         raise RecipeError(
             f"`model.backbone` {name!r} is not available: {error}\n"
             "Name a model from timm, such as resnet18.a1_in1k. Its weights come from huggingface.co on first use."

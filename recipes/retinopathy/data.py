@@ -4,13 +4,13 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-import lightning as L
 import torch
 from torch.utils.data import DataLoader, Dataset, StackDataset, TensorDataset
 
 from lightning_dp import PrivacyUnits, is_private
-from lightning_dp.data.ids import UnitCase
+from lightning_dp.tables import UnitCase
 
+from ..base import RecipeData
 from ..errors import RecipeError, require
 from .features import ImageFiles, embed_all
 from .partition import check_patients_stay_together, choose_unit, split_photographs
@@ -27,13 +27,15 @@ MAX_IMAGE_BATCH = {"row": 256, "patient": 128}
 MAX_FEATURE_BATCH = 4096
 
 
-class Split(NamedTuple):
+class GradedImages(NamedTuple):
+    """One split. Its patients are numbered from 0, in order of first appearance."""
+
     images: ImageFiles | torch.Tensor
     grades: torch.Tensor
-    patients: torch.Tensor  # numbered from 0, in order of first appearance
+    patients: torch.Tensor
 
 
-class FundusData(L.LightningDataModule):
+class FundusData(RecipeData):
     """Fundus photographs with grades from 0 to 4.
 
     Args:
@@ -52,6 +54,7 @@ class FundusData(L.LightningDataModule):
         unit_case: `ignore` or `keep`, where two patients' ids differ only in letter case.
     """
 
+    max_synthetic_size = 100_000
     #: One vector for each training unit. As private as the photographs, so never written to disk.
     unit_features: torch.Tensor
 
@@ -68,32 +71,21 @@ class FundusData(L.LightningDataModule):
         synthetic_size: int = 3000,
         unit_case: UnitCase = None,
     ) -> None:
-        super().__init__()
-        require(path != "", "data.path", path, "a folder or a file")
+        super().__init__(path, batch_size, test_fraction, validation_fraction, synthetic_size)
         require(path is not None or unit in (None, "patient", "row"), "data.unit", unit, "patient or row")
         require(steps_per_epoch is None or steps_per_epoch >= 1, "data.steps_per_epoch", steps_per_epoch, "at least 1")
-        require(batch_size is None or batch_size >= 1, "data.batch_size", batch_size, "at least 1")
-        require(0 <= test_fraction < 1, "data.test_fraction", test_fraction, "at least 0 and below 1")
-        require(0 <= validation_fraction < 1, "data.validation_fraction", validation_fraction, "at least 0 and below 1")
         require(num_workers >= 0, "data.num_workers", num_workers, "at least 0")
-        require(1 <= synthetic_size <= 100_000, "data.synthetic_size", synthetic_size, "from 1 to 100,000")
-        self.synthetic = path is None
         self.unit: str = unit or "patient"
-        self.batch_size = batch_size
         self.steps_per_epoch = steps_per_epoch
-        self.validation_fraction = validation_fraction
         self.num_workers = num_workers
-        self.synthetic_size = synthetic_size
         # Read now, so that a bad row is reported before a backbone is downloaded.
         self.photographs: dict[str, list[Photograph]] = {}
-        if path is not None:
-            photographs = read_photographs(Path(path).expanduser(), unit, unit_case)
+        if self.path is not None:
+            photographs = read_photographs(self.path, unit, unit_case)
             self.unit = choose_unit(photographs, unit)
             self.photographs = split_photographs(photographs, test_fraction, validation_fraction, split_key)
             if "training" not in self.photographs:
-                raise RecipeError(
-                    f"No image in {path} is left to train on. Check `split`, or hold out smaller fractions."
-                )
+                raise RecipeError(f"No image in {path} is left to train on. Check `split`, or hold out less.")
             check_patients_stay_together(self.photographs, self.unit)
         self.datasets: dict[str, Dataset] = {}
 
@@ -107,14 +99,11 @@ class FundusData(L.LightningDataModule):
             with model.embedding_on(self.trainer.strategy.root_device):
                 features = embed_all(images, model.embed, f"Reading {name} images", not self.trainer.is_global_zero)
             rows = _with_grades(images if model.finetune else features, grades)
-            self.datasets[name] = rows
-            if name == "training" and self.unit == "patient":
-                self.datasets[name] = PrivacyUnits(rows, patients, name="patient")
-                self.unit_features = _mean_by(patients, features)
-            elif name == "validation" and self.unit == "patient" and model.validates_privately:
-                self.datasets[name] = PrivacyUnits(rows, patients, name="patient")
-            elif name == "training":
-                self.unit_features = features
+            is_protected = name == "training" or (name == "validation" and model.validates_privately)
+            by_patient = self.unit == "patient" and is_protected
+            self.datasets[name] = PrivacyUnits(rows, patients, name="patient") if by_patient else rows
+            if name == "training":
+                self.unit_features = _mean_by(patients, features) if by_patient else features
 
     def _default_batch_size(self) -> int:
         assert self.trainer is not None
@@ -127,16 +116,13 @@ class FundusData(L.LightningDataModule):
     def train_dataloader(self) -> DataLoader:
         return self._loader("training")
 
-    def val_dataloader(self) -> list[DataLoader]:
-        return [self._loader("validation")] if "validation" in self.datasets else []
+    def evaluation_loaders(self, split: str) -> list[DataLoader]:
+        return [self._loader(split)] if split in self.datasets else []
 
-    def test_dataloader(self) -> list[DataLoader]:
-        return [self._loader("test")] if "test" in self.datasets else []
-
-    def _splits(self, size: int) -> dict[str, Split]:
+    def _splits(self, size: int) -> dict[str, GradedImages]:
         if not self.synthetic:
             return {name: _real_split(photographs, size) for name, photographs in self.photographs.items()}
-        held_out = int(self.validation_fraction * self.synthetic_size)
+        held_out = int(self.fractions["validation"] * self.synthetic_size)
         counts = {"training": self.synthetic_size - held_out, "validation": held_out, "test": SYNTHETIC_TEST_SIZE}
         return {name: _synthetic_split(count, size, name) for name, count in counts.items() if count}
 
@@ -153,23 +139,23 @@ class FundusData(L.LightningDataModule):
         )
 
 
-def _real_split(photographs: list[Photograph], size: int) -> Split:
+def _real_split(photographs: list[Photograph], size: int) -> GradedImages:
     numbers: dict[str | None, int] = {}
-    return Split(
+    return GradedImages(
         ImageFiles([photograph.image for photograph in photographs], size),
         torch.tensor([photograph.grade for photograph in photographs]),
         torch.tensor([numbers.setdefault(photograph.patient, len(numbers)) for photograph in photographs]),
     )
 
 
-def _synthetic_split(count: int, size: int, seed: str) -> Split:
+def _synthetic_split(count: int, size: int, seed: str) -> GradedImages:
     images, grades = synthetic_photographs(count, size, seed).tensors
-    return Split(images, grades, torch.arange(count) // EYES_PER_PATIENT)
+    return GradedImages(images, grades, torch.arange(count) // EYES_PER_PATIENT)
 
 
 def _with_grades(inputs: ImageFiles | torch.Tensor, grades: torch.Tensor) -> Dataset:
     if isinstance(inputs, torch.Tensor):
-        return TensorDataset(inputs, grades)  # which a private step indexes in one go
+        return TensorDataset(inputs, grades)  # A private step indexes this kind in one go.
     return StackDataset(inputs, cast(Dataset, grades))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset
 from tqdm import tqdm
 
-from .archive import ArchivedImage
+from ..npz import ArchivedImage
 from .images import load_image
 
 BATCH = 16
@@ -40,7 +40,7 @@ def embed_all(
         for start in range(0, len(images), BATCH):
             indices = range(len(images))[start : start + BATCH]
             batch = embed(torch.stack(list(pool.map(images.__getitem__, indices))))
-            if not start:  # one block: small ones kept between the batches' activations would fragment the heap
+            if not start:  # Many small blocks, kept between the batches' activations, would fragment the heap.
                 features = torch.empty(len(images), batch.shape[1])
             features[start : start + BATCH] = batch
             progress.update(len(indices))

@@ -3,20 +3,21 @@
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 
 from ..errors import RecipeError
-from .archive import ArchivedImage
+from ..npz import ArchivedImage
+from ..pictures import list_pictures, on_background, open_picture
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")
-MAX_PIXELS = 80_000_000
-BORDER_BRIGHTNESS = 16  # of 255: above JPEG ringing and sensor noise in the black surround
+OTHER_IMAGE_SUFFIXES = (".avif", ".bmp", ".dcm", ".gif", ".heic", ".jfif", ".jp2", ".ppm", ".tif", ".tiff", ".webp")
+BORDER_BRIGHTNESS = 16  # JPEG ringing and sensor noise in the black surround stay below this, of 255.
 
 
 def load_image(source: str | Path | ArchivedImage, size: int) -> torch.Tensor:
     """Read a PNG or JPEG as uint8 RGB of shape (3, size, size), with its black border trimmed."""
-    image = source.array.read(source.index).convert("RGB") if isinstance(source, ArchivedImage) else _open(source, size)
+    image = source.read().convert("RGB") if isinstance(source, ArchivedImage) else _read_rgb(source, size)
     retina = image.crop(image.convert("L").point(lambda value: 255 * (value > BORDER_BRIGHTNESS)).getbbox())
     scale = size / max(retina.size)
     width, height = (max(1, round(side * scale)) for side in retina.size)
@@ -28,20 +29,16 @@ def load_image(source: str | Path | ArchivedImage, size: int) -> torch.Tensor:
     return pil_to_tensor(square)
 
 
-def _open(path: str | Path, size: int) -> Image.Image:
-    try:
-        with Image.open(path, formats=("JPEG", "PNG")) as file:
-            if file.width * file.height > MAX_PIXELS:
-                raise ValueError(f"it has {file.width} × {file.height} pixels, and the limit is {MAX_PIXELS:,}")
-            file.draft(None, (2 * size, 2 * size))  # a large JPEG decodes several times faster at a reduced scale
-            return _to_rgb(ImageOps.exif_transpose(file))
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise RecipeError(f"Cannot read {path} as a PNG or JPEG image: {error}") from error
+def list_images(folder: Path) -> list[Path]:
+    """Every image at any depth, in order of name. One in another format is refused, so that none is lost unseen."""
+    files = list_pictures(folder, IMAGE_SUFFIXES + OTHER_IMAGE_SUFFIXES)
+    if other := next((file for file in files if file.suffix.casefold() not in IMAGE_SUFFIXES), None):
+        raise RecipeError(f"{other} is not a PNG or JPEG image. Convert it, or move it away.")
+    return files
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would saturate rather than scale
-        image = image.point(lambda value: value / 257).convert("L")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-    return image.convert("RGB")
+def _read_rgb(path: str | Path, size: int) -> Image.Image:
+    with open_picture(path, ("PNG", "JPEG"), needed_side=2 * size) as image:
+        if image.mode.startswith("I"):  # `convert` would saturate 16-bit grey rather than scale it.
+            image = image.point(lambda value: value / 257).convert("L")
+        return on_background(image, "black").convert("RGB")

@@ -7,15 +7,21 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from lightning_dp.data.ids import UnitCase
-from lightning_dp.data.unit_columns import find_unit_columns, refuse_unnamed_unit
-from lightning_dp.tables.records import column_key, holds
-from lightning_dp.tables.spellings import plain_id
-from lightning_dp.tables.table import Row, Table, read_table
+from lightning_dp.tables import (
+    Table,
+    TableRow,
+    UnitCase,
+    column_key,
+    find_unit_columns,
+    plain_id,
+    read_table,
+    refuse_unnamed_unit,
+)
 
 from ..errors import RecipeError
+from ..splits import SPLITS
 from .images import IMAGE_SUFFIXES
-from .photographs import GRADES, SPLITS, Photograph, patients_in_names, read_patients
+from .photographs import GRADES, Photograph, patients_in_names, read_patients
 
 MAX_BYTES = 200_000_000
 EYES = ("left_eye_DR_Level", "right_eye_DR_Level")
@@ -35,14 +41,14 @@ PATIENT_WORDS = ("patient", "subject", "participant", "person")
 BLANK = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
 
 # The image files of a folder, under each name that a table may call them by.
-Listing = dict[str, list[Path]]
+ImageIndex = dict[str, list[Path]]
 
 
 def read_labels(path: Path, unit: str | None, case: UnitCase) -> list[Photograph]:
     """`unit` is the option `data.unit`."""
     # A byte that is not UTF-8 becomes a visible escape: harmless in a remark, and quoted if it spoils an image's name.
     table = read_table(path, LAYOUTS, MAX_BYTES, errors="backslashreplace")
-    layout = next((layout for layout in LAYOUTS if holds(table.header, layout)), None)
+    layout = next((layout for layout in LAYOUTS if all(name in table for name in layout)), None)
     if layout is None:
         raise RecipeError(f"{path} has the columns of neither DeepDRiD, APTOS nor EyePACS.")
     if not len(table):
@@ -67,8 +73,8 @@ def _patient_column(table: Table, unit: str | None) -> str | None:
     return unit
 
 
-def _images(root: Path, rows: list[Row]) -> list[Path]:
-    listing = functools.cache(_list_images)
+def _images(root: Path, rows: list[TableRow]) -> list[Path]:
+    listing = functools.cache(_index_images)
     images = []
     first_places: dict[str, str] = {}
     for row in rows:
@@ -82,7 +88,7 @@ def _images(root: Path, rows: list[Row]) -> list[Path]:
     return images
 
 
-def _list_images(folder: Path) -> Listing:
+def _index_images(folder: Path) -> ImageIndex:
     listing = defaultdict(list)
     for file in sorted(folder.glob("*")):
         if file.suffix.casefold() in IMAGE_SUFFIXES:
@@ -91,7 +97,7 @@ def _list_images(folder: Path) -> Listing:
     return listing
 
 
-def _image(root: Path, row: Row, listing: Callable[[Path], Listing]) -> Path:
+def _image(root: Path, row: TableRow, listing: Callable[[Path], ImageIndex]) -> Path:
     column = next(name for name in IMAGE_FOLDERS if name in row.cells)
     if not (cell := row.cells[column]):
         raise row.error(f"`{column}` is empty.")
@@ -104,11 +110,13 @@ def _image(root: Path, row: Row, listing: Callable[[Path], Listing]) -> Path:
     if len(matches) > 1:
         raise row.error(f"{cell!r} could be {' or '.join(map(str, matches))}. Write the file's full name.")
     if not matches:
-        raise row.error(f"there is no PNG or JPEG image {wanted.name!r} in {wanted.parent}.{_damage(cell, files)}")
+        raise row.error(
+            f"there is no PNG or JPEG image {wanted.name!r} in {wanted.parent}.{_spreadsheet_hint(cell, files)}"
+        )
     return matches[0]
 
 
-def _damage(cell: str, files: Listing) -> str:
+def _spreadsheet_hint(cell: str, files: ImageIndex) -> str:
     """Spreadsheets take ids for numbers. Say so, but do not guess which photograph was meant."""
     advice = "Import the column as text."
     if re.fullmatch(r"\d+([.,]\d+)?E[+-]\d+", cell, re.IGNORECASE):
@@ -119,7 +127,7 @@ def _damage(cell: str, files: Listing) -> str:
     return ""
 
 
-def _grade(row: Row) -> int:
+def _grade(row: TableRow) -> int:
     columns: list[str] = [name for name in ("diagnosis", "level") if name in row.cells]
     columns = columns or [eye for eye in EYES if row.cells[eye].casefold() not in BLANK]
     if len(columns) != 1:
@@ -133,7 +141,7 @@ def _grade(row: Row) -> int:
     raise row.error(f"`{columns[0]}` must be a grade from 0 to 4, but is {cell!r}.")
 
 
-def _split(row: Row) -> str | None:
+def _split(row: TableRow) -> str | None:
     if (cell := row.cells.get("split")) is None:
         return None
     if cell.casefold() not in SPLITS:

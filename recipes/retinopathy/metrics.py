@@ -33,7 +33,7 @@ class ScreeningMetrics(nn.Module):
     def finish(self, prefix: str) -> dict[str, torch.Tensor | float]:
         """The figures since the last call."""
         tp, fp, tn, fn, _ = self.counts.compute()
-        has_both = tp + fn and tn + fp  # with one class only, torchmetrics gives 0, which would read as a result
+        has_both = tp + fn and tn + fp  # With one class only, torchmetrics gives 0, which would read as a result.
         figures = {
             "auroc": self.auroc.compute() if has_both else torch.nan,
             "accuracy": (tp + tn) / (tp + fp + tn + fn),

@@ -11,11 +11,10 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
-from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_dp import fix_model, is_private, private_whitening
 
-from ..base import PrivateMetrics, RecipeModule
+from ..base import LabelledBatch, PrivateMetrics, RecipeModule
 from ..errors import require
 from .backbones import DINOV2_SMALL, SMALL_CNN, Backbone
 from .features import ImageFiles, embed_all
@@ -23,17 +22,15 @@ from .metrics import ScreeningMetrics, median_grade
 from .photographs import GRADES, REFERABLE_GRADE
 from .sources import find_images
 
-# Against the biases' input of 1, so that they take a small part of each example's clipped gradient.
+# This is large beside the biases' input of 1, so that they take a small part of each example's clipped gradient.
 FEATURE_NORM = 3.0
-# For a grade of at least 1, 2, 3 and 4. Referral is the decision that matters most.
+# These are for a grade of at least 1, 2, 3 and 4. Referral is the decision that matters most.
 LOSS_WEIGHTS = (0.2, 0.4, 0.2, 0.2)
 # A head on frozen features learns most when nearly every patient's gradient reaches the clip norm.
 FROZEN_LOSS_SCALE = 2.0
-FIRST_BIASES = (1.0, 0.0, -1.0, -2.0)
+INITIAL_BIASES = (1.0, 0.0, -1.0, -2.0)
 # The last part of a run, over which the rate of a private head on frozen features falls to zero.
 DECAY_SHARE = 0.1
-
-Batch = tuple[torch.Tensor, torch.Tensor]
 
 
 class RetinopathyClassifier(RecipeModule):
@@ -88,7 +85,7 @@ class RetinopathyClassifier(RecipeModule):
         )
         require(0 <= centre_budget_share < 1, "model.centre_budget_share", centre_budget_share, "from 0 to below 1")
         require(0 < specificity < 1, "model.specificity", specificity, "above 0 and below 1")
-        self.save_hyperparameters()  # after the defaults are settled, so that a checkpoint names its backbone
+        self.save_hyperparameters()  # The defaults are settled by now, so a checkpoint names its backbone.
 
         self.finetune = finetune
         self.image_size = image_size
@@ -99,7 +96,7 @@ class RetinopathyClassifier(RecipeModule):
         self.register_buffer("loss_weights", loss_weights, persistent=False)
         self.head = nn.Linear(self.backbone.width, 1, bias=False)
         nn.init.zeros_(self.head.weight)
-        self.biases = nn.Parameter(torch.tensor(FIRST_BIASES))
+        self.biases = nn.Parameter(torch.tensor(INITIAL_BIASES))
         self.metrics = ScreeningMetrics(specificity)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
@@ -149,17 +146,17 @@ class RetinopathyClassifier(RecipeModule):
         else:
             self.centre.copy_(features.mean(dim=0))
 
-    def training_step(self, batch: Batch) -> torch.Tensor:
+    def training_step(self, batch: LabelledBatch) -> torch.Tensor:
         inputs, grades = batch
         logits = self(inputs)
         targets = (grades[:, None] >= self.thresholds).to(logits.dtype)
         return (F.binary_cross_entropy_with_logits(logits, targets, reduction="none") * self.loss_weights).sum(1).mean()
 
-    def scores(self, batch: Batch) -> Batch:
+    def scores(self, batch: LabelledBatch) -> LabelledBatch:
         inputs, grades = batch
         return self(inputs)[:, REFERABLE_GRADE - 1], (grades >= REFERABLE_GRADE).long()
 
-    def validation_step(self, batch: Batch) -> None:
+    def validation_step(self, batch: LabelledBatch) -> None:
         inputs, grades = batch
         self.metrics.update(self(inputs), grades)
 
@@ -171,8 +168,7 @@ class RetinopathyClassifier(RecipeModule):
             return self.with_linear_decay(torch.optim.Adam(groups))
         # Each step costs the same share of ε, so each counts in full. Momentum would leave the last ones unused.
         optimizer, decay_steps = torch.optim.Adam(groups, betas=(0.0, 0.999)), DECAY_SHARE * self.planned_steps
-        scheduler = LambdaLR(optimizer, lambda step: min(max(1 / DECAY_SHARE - step / decay_steps, 0.0), 1.0))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        return self.with_schedule(optimizer, lambda step: min(max(1 / DECAY_SHARE - step / decay_steps, 0.0), 1.0))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The file holds every weight, so loading it need not download any.

@@ -2,43 +2,44 @@
 
 from pathlib import Path
 
-from lightning_dp.data.ids import UnitCase
+from lightning_dp.tables import UnitCase
 
 from ..errors import RecipeError
-from .archive import ArchivedImage, open_archive
-from .folders import images_under, read_class_folders
+from ..folders import find_one
+from ..npz import ArchivedImage, is_npz, open_archive
+from ..splits import SPLITS
+from .folders import read_class_folders
+from .images import list_images
 from .labels import read_labels
-from .photographs import GRADES, SPLITS, Photograph
+from .photographs import GRADES, Photograph
 
 LABEL_FILES = ("labels.csv", "train.csv", "trainlabels.csv")
+MAX_NPZ_BYTES = 50_000_000_000
 
 
 def read_photographs(path: Path, unit: str | None = None, case: UnitCase = None) -> list[Photograph]:
     """`path` is a labels file, an .npz file, a folder that holds one of those, or a folder of class folders."""
     case = case or ("ignore" if unit == "row" else None)  # Patients then only steer the split.
     if path.is_dir():
-        entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
-        files = [file for file in entries if file.name.casefold() in LABEL_FILES] or list(filter(_is_npz, entries))
-        if not files and unit not in (None, "patient", "row"):
+        file = find_one(path, "labels file", lambda entry: entry.name.casefold() in LABEL_FILES)
+        file = file or find_one(path, ".npz file", is_npz)
+        if not file and unit not in (None, "patient", "row"):
             raise RecipeError(f"`data.unit` must be patient or row, since {path} has no table, but is {unit!r}.")
-        if not files:
+        if not file:
             return read_class_folders(path, case)
-        if len(files) > 1:
-            found = " and ".join(file.name for file in files)
-            raise RecipeError(f"{path} holds {found}. Point `data.path` at the file to use.")
-        path = files[0]
+        path = file
     if not path.is_file():
         raise RecipeError(f"`data.path` must be a folder, a labels file or an .npz file, but {path} is none of them.")
-    return _read_medmnist(path) if _is_npz(path) else read_labels(path, unit, case)
+    return _read_medmnist(path) if is_npz(path) else read_labels(path, unit, case)
 
 
 def find_images(path: Path) -> dict[str, Path | ArchivedImage]:
     """The ungraded images at `path`, in order, under the names to show for them."""
     images: dict[str, Path | ArchivedImage]
     if path.is_dir():
-        images = {file.relative_to(path).as_posix(): file for file in images_under(path)}
-    elif _is_npz(path):
-        with open_archive(path) as archive:
+        images = {file.relative_to(path).as_posix(): file for file in list_images(path)}
+    elif is_npz(path):
+        with open_archive(path, MAX_NPZ_BYTES) as archive:
             arrays = [archive.images(name) for name in archive.names if name.endswith("images")]
         images = {str(image): image for array in arrays for image in array}
     else:
@@ -48,13 +49,9 @@ def find_images(path: Path) -> dict[str, Path | ArchivedImage]:
     return images
 
 
-def _is_npz(file: Path) -> bool:
-    return file.suffix.casefold() == ".npz"
-
-
 def _read_medmnist(path: Path) -> list[Photograph]:
     photographs = []
-    with open_archive(path) as archive:
+    with open_archive(path, MAX_NPZ_BYTES) as archive:
         parts = ["train", *(part for part in ("val", "test") if f"{part}_images" in archive.names)]
         for part in parts:
             grades, images = archive.numbers(f"{part}_labels"), archive.images(f"{part}_images")

@@ -2,8 +2,9 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
+from lightning_dp.recipes import pictures
 from lightning_dp.recipes.errors import RecipeError
-from lightning_dp.recipes.retinopathy import images, load_image
+from lightning_dp.recipes.retinopathy import load_image
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,7 @@ def test_a_cut_off_file_is_refused_by_name(tmp_path, suffix, kept):
 
 
 def test_an_image_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(images, "MAX_PIXELS", 99)
+    monkeypatch.setattr(pictures, "MAX_PIXELS", 99)
     Image.new("RGB", (10, 10)).save(tmp_path / "eye.png")
     with pytest.raises(RecipeError, match="10 × 10 pixels, and the limit is 99"):
         load_image(tmp_path / "eye.png", 32)

@@ -4,7 +4,7 @@ import pytest
 
 from lightning_dp.recipes.errors import RecipeError
 from lightning_dp.recipes.recommender import RatingsData, files
-from lightning_dp.recipes.recommender.catalogue import Entry, read_catalogue
+from lightning_dp.recipes.recommender.catalogue import ItemFacts, read_catalogue
 
 TWEETS = "1::0104257::8::1364690142\n1::1853728::7::1366576639\n2::0104257::10::1364690142\n"
 LENS = "1::31::4::97830\n1::1029::3::97830\n2::31::5::97830\n"
@@ -120,7 +120,7 @@ def test_a_folder_must_hold_one_ratings_file(tmp_path):
 )
 def test_catalogues_give_genres_and_years(tmp_path, name, content, genres):
     (tmp_path / name).write_bytes(content)
-    assert read_catalogue(tmp_path / name) == {"31": Entry(genres, 1995)}
+    assert read_catalogue(tmp_path / name) == {"31": ItemFacts(genres, 1995)}
 
 
 def test_only_a_published_folders_catalogue_is_public_unasked(tmp_path):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from lightning_dp import DatasetLedger, PrivacyError, summary_report
 from lightning_dp.summaries import table_input
-from lightning_dp.tables import columns, records
+from lightning_dp.tables import columns, delimited
 from tests.summaries.exact import frame, totals
 
 LARGEST = 2**128 - 1
@@ -159,7 +159,7 @@ CELLS = st.sampled_from(
 @given(st.lists(st.tuples(CELLS, CELLS).map(",".join) | st.just(""), max_size=3), st.sampled_from(["\n", "\r\n", "\r"]))
 def test_the_fast_reader_agrees_with_the_row_reader(lines, ending):
     path = Path(saved(ending.join(["title", "", "x,y", *lines])))
-    table = records.open_delimited(path, [["x", "y"]], 1000)
+    table = delimited.open_delimited(path, [["x", "y"]], 1000)
     if (fast := columns._read_at_once(path, table, 1000)) is not None:
         cells = zip(*(column.to_pylist() for column in fast[0]), strict=True)
         assert list(zip(fast[1], map(list, cells), strict=True)) == list(table.rows)

@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_dp.tables.records import InputError
+from lightning_dp.tables.delimited import InputError
 from lightning_dp.tables.table import read_table
 
 MAX_BYTES = 200_000_000

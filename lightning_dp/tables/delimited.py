@@ -4,7 +4,7 @@ import csv
 import gzip
 import itertools
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +15,8 @@ MAX_LINES_ABOVE_HEADER = 100
 SEPARATORS = ",;\t|"
 
 Layouts = Collection[Collection[str]]
-Record = tuple[int, list[str]]
+#: The line on which a row starts, and its cells.
+NumberedRow = tuple[int, list[str]]
 
 
 class InputError(PrivacyError):
@@ -27,48 +28,27 @@ class MissingHeaderError(InputError):
 
 
 @dataclass(frozen=True)
-class Delimited:
+class DelimitedFile:
     """A file that has been read as far as its header. Each of `rows` has as many cells as the header."""
 
     header_line: int
     header: list[str]
     separator: str
-    rows: Iterator[Record]
+    rows: Iterator[NumberedRow]
 
 
 def open_delimited(
     path: Path, layouts: Layouts, max_bytes: int, errors: str = "strict", *, may_be_a_list: bool = False
-) -> Delimited:
+) -> DelimitedFile:
     """With `may_be_a_list`, a name alone on its line is a header, whatever the lines below it contain."""
-    lines = _read_lines(path, max_bytes, errors)
+    lines = read_lines(path, max_bytes, errors)
     top = list(itertools.islice(lines, MAX_LINES_ABOVE_HEADER + 1))
     header_line, separator = _find_header(path, top, layouts, may_be_a_list)
-    records = _records(path, itertools.chain(top[header_line - 1 :], lines), header_line, separator)
+    records = _parse_rows(path, itertools.chain(top[header_line - 1 :], lines), header_line, separator)
     _, header = next(records)
-    if not any(holds(header, layout) for layout in layouts):
-        raise _error(path, header_line, "quotes join several names of the header. Remove the stray quotes.")
-    return Delimited(header_line, header, separator, _rows(path, records, header, separator))
-
-
-def open_headerless(
-    path: Path, names: Sequence[str], separators: Sequence[str], max_bytes: int, fewest: int
-) -> Delimited:
-    """Each line is split at the first of `separators` that it holds. What follows the named cells is called `rest`."""
-
-    def rows() -> Iterator[Record]:
-        for line, text in _filled_lines(path, max_bytes):
-            separator = next((separator for separator in separators if separator in text), separators[0])
-            cells = [cell.strip(' "') for cell in text.split(separator, len(names))]
-            if len(cells) < fewest:
-                raise _error(path, line, f"expected `{separator.join(names)}`, but found {text[:80]!r}.")
-            yield line, cells + [""] * (len(names) + 1 - len(cells))
-
-    return Delimited(0, [*names, "rest"], separators[0], rows())
-
-
-def first_line(path: Path, max_bytes: int) -> str:
-    """The first line that is not blank, which tells some formats apart."""
-    return next(_filled_lines(path, max_bytes), (0, ""))[1]
+    if not any(_has_columns(header, layout) for layout in layouts):
+        raise line_error(path, header_line, "quotes join several names of the header. Remove the stray quotes.")
+    return DelimitedFile(header_line, header, separator, _checked_rows(path, records, header, separator))
 
 
 def column_key(name: str) -> str:
@@ -81,7 +61,7 @@ def check_size(path: Path, size: int, max_bytes: int) -> None:
         raise InputError(f"{path} is too large: the limit for a table is {max_bytes / 1e6:,.0f} MB, unpacked.")
 
 
-def holds(header: list[str], layout: Collection[str]) -> bool:
+def _has_columns(header: list[str], layout: Collection[str]) -> bool:
     return set(map(column_key, header)).issuperset(map(column_key, layout))
 
 
@@ -89,34 +69,25 @@ def opener(path: Path) -> Callable[..., IO[Any]]:
     return gzip.open if path.suffix.lower() == ".gz" else open
 
 
-def _rows(path: Path, records: Iterator[Record], header: list[str], separator: str) -> Iterator[Record]:
+def _checked_rows(
+    path: Path, records: Iterator[NumberedRow], header: list[str], separator: str
+) -> Iterator[NumberedRow]:
     width = _width(header)
     for line, cells in records:
         if any(cells[len(header) :]):
-            raise _error(
-                path,
-                line,
-                f"the row has {len(cells)} cells, but the header has {len(header)}. "
-                f"Put quotes around a value that contains {separator!r}.",
-            )
+            problem = f"the row has {len(cells)} cells, but the header has {len(header)}."
+            raise line_error(path, line, f"{problem} Put quotes around a value that contains {separator!r}.")
         # Two stray quotes are valid CSV, and would hide the rows between them inside one cell.
         if any(part.count(separator) >= width - 1 for cell in cells if "\n" in cell for part in cell.split("\n")[1:]):
-            raise _error(path, line, "a quote opens here and closes on a later row. Remove the stray quotes.")
+            raise line_error(path, line, "a quote opens here and closes on a later row. Remove the stray quotes.")
         yield line, cells[: len(header)] + [""] * (len(header) - len(cells))
 
 
-def _error(path: Path, line: int, problem: str) -> InputError:
+def line_error(path: Path, line: int, problem: str) -> InputError:
     return InputError(f"{path}, line {line}: {problem}")
 
 
-def _filled_lines(path: Path, max_bytes: int) -> Iterator[tuple[int, str]]:
-    """MovieLens has titles in Latin-1, which do no harm as escapes."""
-    for line, text in enumerate(_read_lines(path, max_bytes, "backslashreplace"), start=1):
-        if text.strip(" \t\n,;|:"):
-            yield line, text.strip()
-
-
-def _read_lines(path: Path, max_bytes: int, errors: str) -> Iterator[str]:
+def read_lines(path: Path, max_bytes: int, errors: str) -> Iterator[str]:
     try:
         check_size(path, path.stat().st_size, max_bytes)
         with opener(path)(path, "rt", encoding="utf-8-sig", errors=errors) as file:
@@ -134,18 +105,14 @@ def _find_header(path: Path, lines: list[str], layouts: Layouts, may_be_a_list: 
     """The header identifies the separator too, so nothing is guessed from the data rows."""
     one_column = may_be_a_list or not any(separator in line for line in lines for separator in SEPARATORS)
     widest_above = dict.fromkeys(SEPARATORS, 1)
-    candidates = (
-        (number, line, separator)
-        for number, line in enumerate(lines, start=1)
-        for separator in sorted(SEPARATORS, key=line.count, reverse=True)
-    )
-    for number, line, separator in candidates:
-        names = [column_key(name) for name in line.split(separator)]
-        # A lone name such as `fraud` may also be a title, or a value in a row. A header is wider than what is above it.
-        stands_out = _width(names) > widest_above[separator] or one_column
-        if any(holds(names, layout) and (len(layout) > 1 or stands_out) for layout in layouts):
-            return number, separator
-        widest_above[separator] = max(widest_above[separator], _width(names))
+    for number, line in enumerate(lines, start=1):
+        for separator in sorted(SEPARATORS, key=line.count, reverse=True):
+            names = [column_key(name) for name in line.split(separator)]
+            # A lone name such as `fraud` may also be a title or a value. A header is wider than what is above it.
+            stands_out = _width(names) > widest_above[separator] or one_column
+            if any(_has_columns(names, layout) and (len(layout) > 1 or stands_out) for layout in layouts):
+                return number, separator
+            widest_above[separator] = max(widest_above[separator], _width(names))
     wanted = " or ".join(f"({', '.join(layout)})" for layout in layouts)
     found = f"It begins {text[:80]!r}." if (text := "".join(lines).strip()) else "It is empty."
     raise MissingHeaderError(
@@ -154,7 +121,7 @@ def _find_header(path: Path, lines: list[str], layouts: Layouts, may_be_a_list: 
     )
 
 
-def _records(path: Path, lines: Iterable[str], start: int, separator: str) -> Iterator[Record]:
+def _parse_rows(path: Path, lines: Iterable[str], start: int, separator: str) -> Iterator[NumberedRow]:
     """Yield each record that is not blank, with the line that it starts on."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line = start
@@ -164,7 +131,7 @@ def _records(path: Path, lines: Iterable[str], start: int, separator: str) -> It
                 yield line, cells
             line = start + reader.line_num
     except csv.Error as error:
-        raise _error(path, line, f"the row is not valid CSV ({error}). Look for a stray quote.") from error
+        raise line_error(path, line, f"the row is not valid CSV ({error}). Look for a stray quote.") from error
 
 
 def _width(cells: list[str]) -> int:

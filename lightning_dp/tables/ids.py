@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_dp.errors import require_choice
-from lightning_dp.tables.cells import Column, distinct_texts, matches
+from lightning_dp.tables.cells import Column, matches
 from lightning_dp.tables.spellings import INVISIBLE, plain_id
 
 #: Whether ids that differ only in letter case are one person or two. With neither, such ids are refused.
@@ -25,7 +25,7 @@ UnitCase = Literal["ignore", "keep"] | None
 # What exports write for no value, and what spreadsheets write, in any language, for a formula that failed.
 _MISSING = r"|na|<na>|n/a|nan|(?-i:NaT)|null|none|\\n|#+|#\S*[!?]|#\pL[/.]\pL|#nv|#getting_data|err:[0-9]{3}"
 # What people and programs put where they do not know whose row it is.
-_NOBODY = r"[-–—.?]+|-?inf|n\.a\.|\(null\)|\(blank\)|unknown|undefined|missing"
+_UNKNOWN_OWNER = r"[-–—.?]+|-?inf|n\.a\.|\(null\)|\(blank\)|unknown|undefined|missing"
 # A long number in scientific notation, or written out from a float that cannot hold it.
 _ROUNDED = r"-?[0-9]([.,][0-9]+e\+?|e\+)[0-9]+|-?[1-9][0-9]{16,}[.,]0+"
 
@@ -34,7 +34,7 @@ _EXPORT_AGAIN = "Export the ids again from their source, in full and as text."
 _IS_ROUNDED = f"is rounded, to a form like 1.2E+17. {_EXPORT_AGAIN}"
 
 _SPREADSHEET_DIGITS = 15
-_ZEROS_BEYOND_CHANCE = 6  # Six given digits of real ids are all zero once in a million times.
+_SUSPICIOUS_ZEROS = 6  # Six given digits of real ids are all zero once in a million times.
 
 _MAY_HAVE_A_PLAINER_SPELLING = r"^[+'=-]|'$|[.,]0+$|[,' -][0-9]{3,4}$|\s\s|[^ -~]"
 _KEPT_AS_TEXT = re.compile(r"""^="(.*)"$|^'+|'+$""")
@@ -47,9 +47,9 @@ def read_units(column: Column, case: UnitCase = None) -> tuple[np.ndarray, pa.Ar
     An id's plainest spelling depends on that id alone, so no row can change who owns another.
     """
     require_choice("unit_case", case, (None, "ignore", "keep"))
-    rows, written = distinct_texts(column)
+    rows, written = column.distinct_texts()
     texts = _plainest(written)
-    column.refuse(matches(texts, f"(?i)^({_MISSING}|{_NOBODY})$")[rows], _IS_MISSING)
+    column.refuse(matches(texts, f"(?i)^({_MISSING}|{_UNKNOWN_OWNER})$")[rows], _IS_MISSING)
     column.refuse(matches(written, f"(?i)^({_ROUNDED})$")[rows], _IS_ROUNDED)
     _refuse_zeroed_digits(column, rows, texts)
     ids = (_without_case(texts) if case == "ignore" else texts).dictionary_encode()
@@ -62,7 +62,7 @@ def read_units(column: Column, case: UnitCase = None) -> tuple[np.ndarray, pa.Ar
 def number_ids(ids: Any, case: UnitCase) -> tuple[np.ndarray, np.ndarray]:
     """As `read_units`, for a list or an array of ids, which may be tuples, but with a digest in place of each id."""
     if not len(ids) or not all(isinstance(value, tuple) for value in ids):
-        units, texts = read_units(_IndexedColumn.of("", "ids", ids), case)
+        units, texts = read_units(Column.of("", "ids", ids, place="ids[{}]".format), case)
         return units, pd.util.hash_array(texts.to_numpy(zero_copy_only=False), categorize=False)
     # An id of several parts, such as a clinic and its patient number, is the same where every part is.
     parts = [number_ids(part, case) for part in itertools.zip_longest(*ids)]
@@ -74,22 +74,17 @@ def number_ids(ids: Any, case: UnitCase) -> tuple[np.ndarray, np.ndarray]:
 
 def group_by_id(column: Column) -> tuple[np.ndarray, pa.Array]:
     """As `read_units`, where no ε rests on the ids, as in a split. Letter case is ignored, and nothing is refused."""
-    rows, texts = distinct_texts(column.with_floats_as_text())
+    rows, texts = column.distinct_texts(allow_rounded=True)
     ids = _without_case(_plainest(texts)).dictionary_encode()
     return ids.indices.to_numpy()[rows], ids.dictionary
 
 
 def read_item_ids(column: Column) -> tuple[np.ndarray, pa.Array]:
-    """As `distinct_texts`, for the ids of things. One that is missing or was rounded is refused."""
-    rows, texts = distinct_texts(column)
+    """As `Column.distinct_texts`, for the ids of things. One that is missing or was rounded is refused."""
+    rows, texts = column.distinct_texts()
     column.refuse(matches(texts, f"(?i)^({_MISSING})$")[rows], _IS_MISSING)
     column.refuse(matches(texts, f"(?i)^({_ROUNDED})$")[rows], _IS_ROUNDED)
     return rows, texts
-
-
-class _IndexedColumn(Column):
-    def place(self, row: int) -> str:
-        return f"{self.name}[{row}]"
 
 
 def _plainest(texts: pa.Array) -> pa.Array:
@@ -117,7 +112,7 @@ def _refuse_zeroed_digits(column: Column, rows: np.ndarray, texts: pa.Array) -> 
     excess = pc.binary_length(texts).to_numpy() - _SPREADSHEET_DIGITS
     is_long = (excess > 0) & pc.ascii_is_decimal(texts).to_numpy(zero_copy_only=False)
     endings = pc.utf8_slice_codeunits(texts.filter(is_long), _SPREADSHEET_DIGITS)
-    if excess[is_long].sum() >= _ZEROS_BEYOND_CHANCE and matches(endings, "^0+$").all():
+    if excess[is_long].sum() >= _SUSPICIOUS_ZEROS and matches(endings, "^0+$").all():
         column.refuse(
             is_long[rows],
             "is rounded: every long id has only zeros after its 15th digit, as a spreadsheet leaves them. "

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_dp import PrivacyError, PrivacyUnits, private_count
-from lightning_dp.data import ids as rule
 from lightning_dp.recipes.fraud import PaymentData
 from lightning_dp.recipes.recommender import RatingsData
 from lightning_dp.recipes.retinopathy import FundusData
+from lightning_dp.tables import ids as rule
 from lightning_dp.tables.cells import Column
 from tests.summaries.exact import totals
 

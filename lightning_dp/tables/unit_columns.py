@@ -7,8 +7,8 @@ from collections.abc import Collection
 import numpy as np
 import pyarrow as pa
 
-from lightning_dp.tables.cells import Column, distinct_texts, matches
-from lightning_dp.tables.records import InputError
+from lightning_dp.tables.cells import Column, matches
+from lightning_dp.tables.delimited import InputError
 from lightning_dp.tables.spellings import DATE
 from lightning_dp.tables.table import Table
 
@@ -34,7 +34,8 @@ UNIT_NAMES = {
     "cc": "card",
 }
 _ENDINGS = ("id", "number", "num", "no", "")
-_AS_OFTEN_A_KIND = ("account", "card", "cc", "member", "nhs", "subject")
+# With no ending, these as often name a category, such as the kind of card.
+_AMBIGUOUS_NAMES = ("account", "card", "cc", "member", "nhs", "subject")
 
 # These words only decide whether the user is asked. They never choose a unit.
 _ID_WORD = re.compile("id|uid|uuid|guid|pid|key|ref|hash|token|email|phone|name|subject")
@@ -47,7 +48,7 @@ _FEWEST_PEOPLE = 20
 def find_unit_columns(table: Table) -> dict[str, str]:
     """The `column_key`s that identify a person, likeliest first, each with the word for that person."""
     found = {start + ending: word for start, word in UNIT_NAMES.items() for ending in _ENDINGS}
-    return {key: word for key, word in found.items() if key in table.columns and key not in _AS_OFTEN_A_KIND}
+    return {key: word for key, word in found.items() if key in table.columns and key not in _AMBIGUOUS_NAMES}
 
 
 def refuse_unnamed_unit(table: Table, known: Collection[str] = (), ids: Collection[str] = ()) -> None:
@@ -56,11 +57,12 @@ def refuse_unnamed_unit(table: Table, known: Collection[str] = (), ids: Collecti
     The rows can only cause a refusal here. They never choose the unit, or one row could change it for all the others.
 
     Args:
+        table: The data.
         known: The `column_key`s that have another meaning, such as the label.
         ids: Those that the caller knows to be ids.
     """
     for key, name in table.names.items():
-        column = Column(table.source, name, table.columns[key], table.lines)
+        column = Column(table.source, name, table.columns[key], table.place)
         if key not in known and _may_repeat_an_id(column, is_id=key in ids):
             raise InputError(
                 f"{table.source}: `{name}` repeats like the id of a person or a record, and someone with k rows would "
@@ -75,7 +77,7 @@ def _may_repeat_an_id(column: Column, is_id: bool) -> bool:
     is_named_as_id = is_id or any(map(_ID_WORD.fullmatch, words[-1:]))
     if pa.types.is_nested(column.cells.type) or (not is_named_as_id and any(map(_QUANTITY_WORD.fullmatch, words))):
         return False
-    rows, texts = distinct_texts(column.with_floats_as_text())
+    rows, texts = column.distinct_texts(allow_rounded=True)
     is_filled = ~matches(texts, "(?i)^(|na|n/a|nan|null)$")
     texts, counts = texts.filter(is_filled), np.bincount(rows, minlength=len(texts))[is_filled]
     if counts.max(initial=0) < 2:

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 
-from lightning_dp.tables.records import InputError, column_key
+from lightning_dp.tables.delimited import InputError, column_key
 from lightning_dp.tables.table import Table
 
 _DATAFRAME_INDEX = ("", "unnamed0", "indexlevel0")
-WRITE_IT_BEFOREHAND = "The list is published without noise: make it from a public source, without looking at the data."
+#: The remedy for a list that seems to come from the data.
+PUBLIC_LIST_ADVICE = "The list is published without noise: make it from a public source, without looking at the data."
 
 
 def refuse_extract(
@@ -28,5 +29,5 @@ def refuse_extract(
     if telling:
         raise InputError(
             f"{listing.source} has a `{telling[0]}` column, so it is the data, or a part of it, and not a public "
-            f"list. {WRITE_IT_BEFOREHAND} If it is public, remove that column."
+            f"list. {PUBLIC_LIST_ADVICE} If it is public, remove that column."
         )
