@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from lightning_dp.errors import PrivacyError, require_integer
 
 T = TypeVar("T")
-Fields = dict[str, Any]
+JsonObject = dict[str, Any]
 
 #: No record of ours comes near this size, and a larger file could exhaust the memory.
 MOST_BYTES = 256 * 2**20
@@ -34,12 +34,12 @@ class Format:
     #: What the user should know and do if a record is damaged.
     remedy: str = _RESTORE
     #: `migrations[n]` turns version n into version n + 1. A version with no entry needs no change.
-    migrations: Mapping[int, Callable[[Fields], Fields]] = field(default_factory=dict)
+    migrations: Mapping[int, Callable[[JsonObject], JsonObject]] = field(default_factory=dict)
 
-    def stamp(self, fields: Fields) -> Fields:
+    def stamp(self, fields: JsonObject) -> JsonObject:
         return {"version": self.version, **fields}
 
-    def load(self, stored: Any, build: Callable[[Fields], T], name: object) -> T:
+    def load(self, stored: Any, build: Callable[[JsonObject], T], name: object) -> T:
         """Bring `stored` up to the current version, and give it to `build`. `name` begins the message of a refusal."""
         with refusing_damage(name, self.remedy):
             version = require_integer("version", stored["version"], at_least=1)
@@ -53,18 +53,19 @@ class Format:
                     stored = self.migrations[older](stored)
             return build(stored)
 
-    def read(self, path: Path, build: Callable[[Fields], T]) -> T:
+    def read(self, path: Path, build: Callable[[JsonObject], T]) -> T:
         return self.load(read_json(path, self.remedy), build, path)
 
 
 @contextlib.contextmanager
 def refusing_damage(name: object, remedy: str = _RESTORE, also: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     """Turn the errors that malformed content causes into one refusal, with the cause and the remedy."""
+    malformed: tuple[type[Exception], ...] = (AttributeError, KeyError, RecursionError, TypeError, ValueError, *also)
     try:
         yield
     except UnreadableError:
         raise
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError, *also) as error:
+    except malformed as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise UnreadableError(f"{name} is damaged ({cause}). {remedy}") from error
 
@@ -74,7 +75,7 @@ def require_small(path: Path) -> None:
         raise UnreadableError(f"{path} is over {MOST_BYTES >> 20} MiB, the most that is read. Check the path.")
 
 
-def read_json(path: Path, remedy: str = _RESTORE) -> Fields:
+def read_json(path: Path, remedy: str = _RESTORE) -> JsonObject:
     require_small(path)
     with refusing_damage(path, remedy):
         fields = json.loads(path.read_bytes())

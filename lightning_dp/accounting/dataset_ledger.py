@@ -24,7 +24,7 @@ from filelock import FileLock, Timeout
 from lightning_dp.accounting import reservations
 from lightning_dp.accounting.unit_names import PERSON, is_same_unit
 from lightning_dp.errors import PrivacyError, require_integer, require_number
-from lightning_dp.files import Fields, Format, replacing
+from lightning_dp.files import Format, JsonObject, replacing
 
 #: Room for ten training runs at the largest δ that a run takes by default.
 DEFAULT_DELTA = 1e-4
@@ -309,7 +309,7 @@ def _read(path: Path) -> LedgerStatement:
     return _FORMAT.read(path, _verified)
 
 
-def _verified(stored: Fields) -> LedgerStatement:
+def _verified(stored: JsonObject) -> LedgerStatement:
     if stored.get("format") != _KIND:
         raise ValueError("it is not a ledger")
     if stored.pop("checksum") != _checksum(stored):

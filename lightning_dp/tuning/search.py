@@ -31,7 +31,7 @@ class SearchResult:
     curve: dict[float, Scores]
 
 
-class Search:
+class SettingsSearch:
     """Private runs are noisy, so settings change only for a gain that stands out from the spread between repeats."""
 
     def __init__(self, goal: Goal, baseline: Scores, measure: Measure) -> None:
@@ -135,7 +135,7 @@ class Search:
 
 
 def most_spent(goal: Goal, epsilon: float) -> tuple[float, int]:
-    """Bounds on the summed ε and the number of trials of `Search.run` from this `epsilon`."""
+    """Bounds on the summed ε and the number of trials of `SettingsSearch.run` from this `epsilon`."""
     clip_norm = 1 + len(_DECADES) + _FURTHER_DECADES + (1 + _FINALISTS) * (goal.seeds - 1) + 2 * goal.seeds
     later = (2 * (_FURTHEST_STEPS + 1) + len(SHAPES)) * goal.seeds
     if goal.epsilon is None:

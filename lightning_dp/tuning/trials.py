@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning_dp.accounting import PrivacyReport
 from lightning_dp.accounting.budget import delta_for, rounded_up
 from lightning_dp.errors import PrivacyError
-from lightning_dp.files import Fields, Format, write_json
+from lightning_dp.files import Format, JsonObject, write_json
 from lightning_dp.tuning.experiment import Candidate, Experiment
 
 _FORMAT = Format(version=1, remedy="What its search has spent is unknown. Restore it, or use another folder.")
@@ -107,7 +107,7 @@ class Trials:
         trial.epsilon, trial.delta, trial.figures = max(report.epsilon, report.planned_epsilon), report.delta, figures
 
 
-def _parsed(stored: Fields) -> tuple[dict[str, str], list[Trial]]:
+def _parsed(stored: JsonObject) -> tuple[dict[str, str], list[Trial]]:
     trials = [Trial(**trial | {"settings": Candidate(**trial["settings"])}) for trial in stored["trials"]]
     return dict(stored["identity"]), trials
 

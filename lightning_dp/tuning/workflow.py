@@ -25,7 +25,7 @@ from lightning_dp.tuning.experiment import Candidate, Experiment, StopProbe
 from lightning_dp.tuning.goal import Goal, Scores
 from lightning_dp.tuning.outcome import Tuning
 from lightning_dp.tuning.report import write_report
-from lightning_dp.tuning.search import Search, most_spent
+from lightning_dp.tuning.search import SettingsSearch, most_spent
 from lightning_dp.tuning.trials import Trial, TrialLog, Trials
 
 BEST_CONFIG = "best.yaml"
@@ -74,7 +74,7 @@ def sweep(
                 f"The baseline's `{goal.metric}` is not a finite number. Lower the learning rate if training diverges, "
                 "or give more validation data if it lacks a class."
             )
-        found = Search(goal, baseline, measure).run(experiment.start, epsilon, setup.uses_sgd)
+        found = SettingsSearch(goal, baseline, measure).run(experiment.start, epsilon, setup.uses_sgd)
         if found.curve[found.epsilon].mean is None:
             raise PrivacyError(
                 f"Private training diverges even with the best settings found ({found.settings}). The trials spent "

@@ -22,7 +22,7 @@ def short_search(monkeypatch):
     def run(self, start, epsilon, _):
         return search.SearchResult(WINNER, epsilon, {epsilon: self._confirm(WINNER, epsilon)})
 
-    monkeypatch.setattr(search.Search, "run", run)
+    monkeypatch.setattr(search.SettingsSearch, "run", run)
     monkeypatch.setattr(cosines, "cosine_grid", lambda *_: None)
     monkeypatch.setattr(workflow, "write_report", lambda folder: None)
 

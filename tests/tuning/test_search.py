@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from lightning_dp.tuning.experiment import Candidate
 from lightning_dp.tuning.goal import Goal, Scores
-from lightning_dp.tuning.search import Search, most_spent
+from lightning_dp.tuning.search import SettingsSearch, most_spent
 
 
 def search(figure, start=1.0, sgd=False, epsilon=3.0, mode="max", noise=0.0, seed=0, seeds=3):
@@ -22,7 +22,7 @@ def search(figure, start=1.0, sgd=False, epsilon=3.0, mode="max", noise=0.0, see
         return trials.setdefault((candidate, at, repeat), value and sign * (value + draws.gauss(0, noise)))
 
     goal = Goal(epsilon, seeds=seeds, metric="figure", mode=mode)
-    found = Search(goal, Scores([sign, sign]), measure).run(Candidate(start), epsilon or 3.0, sgd)
+    found = SettingsSearch(goal, Scores([sign, sign]), measure).run(Candidate(start), epsilon or 3.0, sgd)
     return found, [at for _, at, _ in trials]
 
 

@@ -56,7 +56,7 @@ def short_search(monkeypatch):
     def run(self, start, epsilon, _):
         return search.SearchResult(start, epsilon, {epsilon: self._confirm(start, epsilon)})
 
-    monkeypatch.setattr(search.Search, "run", run)
+    monkeypatch.setattr(search.SettingsSearch, "run", run)
     monkeypatch.setattr(workflow, "write_report", lambda folder: None)
 
 
