@@ -73,6 +73,8 @@ class RecipeModule(L.LightningModule):
 class RecipeData(L.LightningDataModule):
     """Checks the options that every recipe's data has. Without a `path`, the data is synthetic."""
 
+    #: Lightning sets it before it calls any hook.
+    trainer: L.Trainer
     max_synthetic_size = 1_000_000
 
     def __init__(

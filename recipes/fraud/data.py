@@ -102,11 +102,9 @@ class PaymentData(RecipeData):
             log.warning("No customer column was found, so ε protects one row. Name one with `--data.unit COLUMN`.")
 
     def setup(self, stage: str) -> None:
-        assert self.trainer is not None
         cast("FraudDetector", self.trainer.lightning_module).prepare_for(self, stage)
 
     def train_dataloader(self) -> DataLoader:
-        assert self.trainer is not None
         records = self.records["training"]
         sizes = np.bincount(records.units)
         # A private step averages each person's rows. Weighted so, it sums them, and one fraud among a hundred payments
@@ -117,7 +115,6 @@ class PaymentData(RecipeData):
         return DataLoader(dataset, batch_size=self.batch_size or math.ceil(shared), shuffle=True)
 
     def evaluation_loaders(self, split: str) -> list[DataLoader]:
-        assert self.trainer is not None
         if (records := self.records.get(split)) is None:
             return []
         if self.unit and split == "validation" and self.trainer.lightning_module.validates_privately:
@@ -126,7 +123,6 @@ class PaymentData(RecipeData):
         return [DataLoader(self._rows(records), EVALUATION_BATCH)]
 
     def _rows(self, records: Records, weights: np.ndarray | None = None) -> TensorDataset:
-        assert self.trainer is not None
         model = cast("FraudDetector", self.trainer.lightning_module)
         labels = torch.from_numpy(records.labels).float()
         return TensorDataset(

@@ -62,7 +62,6 @@ class DigitData(RecipeData):
     def setup(self, stage: str) -> None:
         if self.datasets:
             return
-        assert self.trainer is not None
         model = cast("DigitClassifier", self.trainer.lightning_module)
         # Features are as private as the images, so they stay in memory and are never cached on disk.
         for split, digits in self._hold_out(self._read(model.classes)).items():

@@ -112,7 +112,6 @@ class RatingsData(RecipeData):
             rank_zero_info(f"A like is {self.scale}. {items}.")
 
     def train_dataloader(self) -> DataLoader:
-        assert self.trainer is not None
         steps = math.ceil(self.users / MAX_BATCH)
         batch_size = self.batch_size or math.ceil(self.users / steps / self.trainer.world_size)
         positions, users = self.examples.rows(self.in_training)

@@ -93,7 +93,6 @@ class FundusData(RecipeData):
         """Pass each image through the backbone once. That also finds an unreadable one before any ε is spent."""
         if self.datasets:
             return
-        assert self.trainer is not None
         model = cast("RetinopathyClassifier", self.trainer.lightning_module)
         for name, (images, grades, patients) in self._splits(model.image_size).items():
             with model.embedding_on(self.trainer.strategy.root_device):
@@ -106,7 +105,6 @@ class FundusData(RecipeData):
                 self.unit_features = _mean_by(patients, features) if by_patient else features
 
     def _default_batch_size(self) -> int:
-        assert self.trainer is not None
         finetune = cast("RetinopathyClassifier", self.trainer.lightning_module).finetune
         largest = MAX_IMAGE_BATCH[self.unit] if finetune else MAX_FEATURE_BATCH
         # On a few hundred patients, sampling would add more noise than it saves.
@@ -127,7 +125,6 @@ class FundusData(RecipeData):
         return {name: _synthetic_split(count, size, name) for name, count in counts.items() if count}
 
     def _loader(self, split: str) -> DataLoader:
-        assert self.trainer is not None
         training = split == "training"
         # Workers would share one position in an unpacked .npz file, and have nothing to do for tensors.
         from_files = not self.synthetic and isinstance(self.photographs[split][0].image, Path)

@@ -43,3 +43,13 @@ def test_an_image_past_the_limit_is_refused(tmp_path, monkeypatch):
     Image.new("RGB", (10, 10)).save(tmp_path / "eye.png")
     with pytest.raises(RecipeError, match="10 × 10 pixels, and the limit is 99"):
         load_image(tmp_path / "eye.png", 32)
+
+
+def test_a_folder_is_listed_by_name_through_links_and_without_system_files(tmp_path, caplog):
+    for name in ("in/b.PNG", "in/__MACOSX/b.png", "in/.hidden/c.png", "in/Thumbs.db", "in/notes.txt", "out/z.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "in/a").symlink_to(tmp_path / "out")
+    assert pictures.list_pictures(tmp_path / "in", [".png"]) == [tmp_path / "in/a/z.png", tmp_path / "in/b.PNG"]
+    assert "1 file(s)" in caplog.text
+    assert "notes.txt" in caplog.text

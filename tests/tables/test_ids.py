@@ -109,3 +109,9 @@ def test_ids_may_be_objects_and_may_have_parts():
 def test_the_fast_route_spells_each_id_as_the_plain_one_does(texts):
     rows, ids = rule.group_by_id(Column.of("", "ids", texts))
     assert ids.take(rows).to_pylist() == [rule._plainest_spelling(text) for text in texts]
+
+
+def test_units_give_their_arguments_back_and_never_print_the_number_of_rows():
+    units = PrivacyUnits(range(5), list("aAbbb"), name="user", unit_case="ignore")
+    assert (units.name, units.max_rows_per_unit, units.unit_case) == ("user", None, "ignore")
+    assert repr(units) == "PrivacyUnits(2 units, name='user', max_rows_per_unit=None)"
