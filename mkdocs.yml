@@ -74,7 +74,7 @@ nav:
   - results.md
   - Reference:
       - reference/api.md
-      - reference/training.md
+      - reference/logs.md
       - reference/models.md
       - reference/metrics.md
       - reference/ids.md

@@ -67,6 +67,7 @@ def run_python(code):
         "dataset": data,
         "features": data.tensors[0],
         "train_loader": DataLoader(data, batch_size=32),
+        "val_loader": DataLoader(table(32), batch_size=32),
         "proxy_train_loader": DataLoader(table(128), batch_size=32),
         "proxy_val_loader": DataLoader(table(64), batch_size=32),
         "patient_ids": torch.arange(64) // 2,

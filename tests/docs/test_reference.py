@@ -1,18 +1,24 @@
-"""The generated reference is whole, and the files that the manual names exist."""
+"""The site builds, its generated reference is whole, and the files that the manual names exist."""
 
+import importlib
 import re
+from pathlib import Path
 
 import pytest
+from mkdocs.commands.build import build
+from mkdocs.config import load_config
 
-import lightning_dp
 from tests.docs.pages import PAGES, ROOT
 
-SUBPACKAGES = ["accounting", "tuning.report"]
+PACKAGES = ["lightning_dp", "lightning_dp.accounting", "lightning_dp.tables", "lightning_dp.tuning.report"]
 
 
-def test_the_reference_has_every_public_name_once():
-    listed = re.findall(r"^::: lightning_dp\.(\S+)$", PAGES["docs/reference/api.md"], re.MULTILINE)
-    assert sorted(listed) == sorted([*lightning_dp.__all__, *SUBPACKAGES])
+def test_the_reference_has_every_public_name():
+    site = Path("site").resolve()
+    build(load_config(str(ROOT / "mkdocs.yml"), site_dir=str(site), strict=True))
+    headings = set(re.findall(r'<h\d id="([\w.]+)"', (site / "reference/api.html").read_text(encoding="utf-8")))
+    public = {f"{package}.{name}" for package in PACKAGES for name in importlib.import_module(package).__all__}
+    assert public - headings == set()
 
 
 @pytest.mark.parametrize("page", PAGES)
