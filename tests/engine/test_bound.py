@@ -9,8 +9,9 @@ from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
 from lightning_dp.engine.arithmetic import squared_norms
+from tests.engine.helpers import assert_exact, clipped_sum
 from tests.engine.test_layers import Wired
-from tests.helpers import Task, assert_exact, clip_and_sum, clipped_sum, example_gradients, mlp, relative_error, table
+from tests.helpers import Task, clip_and_sum, example_gradients, mlp, relative_error, table
 
 SLACK = 1 + 1e-4
 ROWS = 5

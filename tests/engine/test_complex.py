@@ -7,7 +7,8 @@ from torch import fft, nn
 from torch import view_as_complex as as_complex
 from torch.utils.data import TensorDataset
 
-from tests.helpers import FALLS_BACK, Task, assert_exact
+from tests.engine.helpers import assert_exact
+from tests.helpers import FALLS_BACK, Task
 
 pytestmark = pytest.mark.filterwarnings(f"ignore:{FALLS_BACK}.*written out", "ignore:Casting complex values to real")
 

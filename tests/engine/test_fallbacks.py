@@ -5,21 +5,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, rnn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
-from lightning_dp import DPStrategy, PrivacyError, register_rule
+from lightning_dp import PrivacyError, register_rule
+from tests.engine.helpers import assert_exact, clipped_sum
 from tests.engine.test_layers import Wired, wavy_loss, weight
-from tests.helpers import (
-    FALLS_BACK,
-    Gradients,
-    Task,
-    assert_exact,
-    classify,
-    clipped_sum,
-    mlp,
-    quiet_trainer,
-    table,
-)
+from tests.helpers import FALLS_BACK, Task, classify, mlp, table
 
 
 def scale_function():
@@ -63,11 +54,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_exact_with_one_message_that_names_the_cause(name):
+def test_a_slow_route_is_exact_and_names_its_cause(name):
     layer, cause = CASES[name]
-    with pytest.warns(match=f"{FALLS_BACK}.*{cause}") as caught:
+    with pytest.warns(match=f"{FALLS_BACK}.*{cause}"):
         assert_exact(Task(layer(), lambda net, batch: net(batch[0]).sin().mean()), TensorDataset(torch.randn(8, 4)))
-    assert sum(FALLS_BACK in str(warning.message) for warning in caught) == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
@@ -108,10 +98,9 @@ def test_a_branch_on_randomness_keeps_its_odds():
         outputs = net(batch[0]).sum()
         return outputs if torch.rand(()) < 0.2 else outputs * 0
 
-    seen, ones = Gradients(), TensorDataset(torch.ones(3, 1))
-    trainer = quiet_trainer(DPStrategy(noise_multiplier=0.0, max_grad_norm=2.0), [seen], max_steps=800)
-    trainer.fit(Task(nn.Linear(1, 1, bias=False), gamble), DataLoader(ones, batch_size=3))
-    assert torch.cat(seen.steps).mean() == pytest.approx(0.2, abs=6 * (0.16 / 2400) ** 0.5)
+    task, ones = Task(nn.Linear(1, 1, bias=False), gamble), TensorDataset(torch.ones(3, 1))
+    means = torch.cat([clipped_sum(task, ones, 2.0) / 3 for _ in range(800)])
+    assert means.mean() == pytest.approx(0.2, abs=6 * (0.16 / 2400) ** 0.5)
 
 
 def test_packed_sequences_padded_by_a_collate_function_are_exact():

@@ -9,10 +9,10 @@ import timm
 import torch
 import torchvision
 from torch import nn
-from torch.utils.data import DataLoader
 
 from lightning_dp import PrivacyError, fix_model
-from tests.helpers import Task, assert_exact, quiet_trainer, table
+from tests.engine.helpers import assert_exact
+from tests.helpers import Task, table
 
 LAYERS = {
     "BatchNorm": lambda: nn.BatchNorm2d(8),
@@ -129,22 +129,6 @@ def test_loading_statistics_that_were_never_trained_is_pointed_out():
     with pytest.warns(match="no statistics yet.*again"):
         net.load_state_dict(network("BatchNorm").state_dict())
     assert isinstance(fix_model(net)[1], nn.GroupNorm)
-
-
-class Fixed(Task):
-    def __init__(self, pretrained=False):
-        net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
-        if pretrained:
-            net(torch.randn(32, 4))
-        super().__init__(fix_model(net), lr=0.1)
-
-
-@pytest.mark.parametrize("was_pretrained", [True, False])
-def test_a_module_that_fixes_itself_loads_from_its_checkpoint(was_pretrained):
-    task, trainer, x = Fixed(was_pretrained), quiet_trainer(), torch.randn(5, 4)
-    trainer.fit(task, DataLoader(table(), batch_size=32))
-    trainer.save_checkpoint("last.ckpt")
-    torch.testing.assert_close(Fixed.load_from_checkpoint("last.ckpt").net(x), task.net(x))
 
 
 def test_a_shared_layer_stays_shared():

@@ -8,7 +8,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 from lightning_dp import fix_model
-from tests.helpers import Task, assert_exact
+from tests.engine.helpers import assert_exact
+from tests.helpers import Task
 
 ROWS = 6
 

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from tests.engine.helpers import assert_exact, clipped_sum
 from tests.engine.test_layers import Wired
-from tests.helpers import FALLS_BACK, Task, assert_exact, clipped_sum, mlp
+from tests.helpers import FALLS_BACK, Task, mlp
 
 may_fall_back = pytest.mark.filterwarnings(f"ignore:{FALLS_BACK}")
 

@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from lightning_dp import fix_model
-from tests.helpers import Task, assert_exact, classify, clipped_sum, relative_error
+from tests.engine.helpers import assert_exact, clipped_sum
+from tests.helpers import Task, classify, relative_error
 
 SIZE = 5  # both the batch size and the sequence length, so that a mix-up of the axes cannot pass
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dp import DPStrategy, PerSampleGradients, PrivacyError, fix_model
 from tests.engine.test_layers import Wired
-from tests.helpers import FALLS_BACK, Gradients, Task, assert_exact, mlp, quiet_trainer, table
+from tests.helpers import FALLS_BACK, Gradients, Task, assert_exact, clipped_sum, mlp, quiet_trainer, table
 
 
 def with_norm(layer):
@@ -40,6 +40,12 @@ def assert_refused_untouched(net, cause, data=None, mode="auto"):
 )
 def test_batch_statistics_are_refused_by_name(layer, mode):
     assert_refused_untouched(with_norm(layer()), r"`net\.2` is BatchNorm.*fix_model", mode=mode)
+
+
+def test_batch_norm_on_images_is_refused_without_buffers_too():
+    net = nn.Sequential(nn.BatchNorm2d(3, track_running_stats=False), nn.Flatten(), nn.Linear(48, 3))
+    with pytest.raises(PrivacyError, match=r"`net\.0` is BatchNorm"):
+        clipped_sum(Task(net), TensorDataset(torch.randn(8, 3, 4, 4), torch.randint(3, (8,))), 1.0)
 
 
 def test_running_instance_statistics_are_refused_until_fixed():
