@@ -43,7 +43,7 @@ class Trail:
     """Follows a model through one private fit."""
 
     def __init__(self, model: nn.Module) -> None:
-        note_plain_training()  # or this fit's steps could pass for an earlier optimizer's
+        note_plain_training()  # Otherwise this fit's steps could pass for an earlier optimizer's.
         self._model = model
         self._before = _digests(model.parameters())
         self._old_marks = {module: vars(module).get(_MARK) for module in model.modules()}
@@ -91,7 +91,7 @@ def _own_trails(module: nn.Module) -> list[str]:
 
 
 def _as_text(ledger: Ledger) -> str:
-    if "unsafe_seed" in ledger.caveats:  # a seeded run leaves the same model each time, and ids are random
+    if "unsafe_seed" in ledger.caveats:  # A seeded run must leave the same model each time, but ids are random.
         ledger = replace(ledger, run_id="", means=[replace(mean, id="") for mean in ledger.means])
     return json.dumps(ledger.to_dict())
 
@@ -145,7 +145,8 @@ def mark_loaded(model: Any, checkpoint: Mapping[str, Any]) -> None:
     record = checkpoint.get(CHECKPOINT_KEY)
     text = json.dumps(record.get("ledger"), default=str) if isinstance(record, dict) else _NOT_PRIVATE
     loaded = [parameter for name, parameter in model.named_parameters() if name in checkpoint["state_dict"]]
-    for module in model.modules():  # one that was once a whole model is marked, even with no parameter of its own
+    # A module that was once a whole model has a mark, even with no parameter of its own.
+    for module in model.modules():
         if _MARK in vars(module) and set(module.parameters()) <= set(loaded):
             del vars(module)[_MARK]
     _mark(model, loaded, text)

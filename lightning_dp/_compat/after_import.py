@@ -16,6 +16,8 @@ def import_after(awaited: str, follower: str) -> None:
 
 
 class _Finder:
+    """An import hook that finds nothing itself, and only extends the loader of the awaited module."""
+
     def __init__(self, awaited: str, follower: str) -> None:
         self._awaited, self._follower = awaited, follower
         self._is_finding = False

@@ -106,8 +106,9 @@ def callbacks(trainer: Trainer) -> list[Callback]:
     return vars(trainer)["callbacks"]
 
 
-def is_fast_dev_run(trainer: Trainer) -> bool:
-    return bool(vars(trainer)["fast_dev_run"])
+def option(trainer: Trainer, name: str) -> Any:
+    """An argument of the Trainer, such as `fast_dev_run`."""
+    return vars(trainer)[name]
 
 
 def monitors(trainer: Trainer) -> list[tuple[Any, str]]:

@@ -46,7 +46,7 @@ def ieee_float32() -> Iterator[None]:
 def squared_norms(rows: Tensor) -> Tensor:
     """Of each row of a matrix, in at least float32."""
     dtype, width = precise_dtype(rows.dtype), rows.shape[1]
-    if rows.is_cpu and rows.stride(1) != 1:  # torch would keep a single running sum
+    if rows.is_cpu and rows.stride(1) != 1:  # On strided rows torch keeps a single running sum, which loses accuracy.
         rows = rows.contiguous()
     if width <= _NORM_BLOCK or not rows.is_cpu:
         return torch.linalg.vector_norm(rows, dim=1, dtype=dtype).square()

@@ -27,12 +27,17 @@ _log = logging.getLogger("lightning.pytorch.lightning_dp")
 def fix_model(model: Model, batch_norm: Literal["auto", "freeze", "group_norm"] = "auto") -> Model:
     """Make a model's BatchNorm and InstanceNorm layers safe, in place, and return the model.
 
+    Afterwards no such layer mixes examples or stores their statistics. A private fit refuses one that does.
+
     Args:
         model: Any module. It needs only torch afterwards, also when it is pickled.
         batch_norm: `"freeze"` keeps each layer on its stored statistics: a later `.train()` does not undo it, its
             weights still train, and `state_dict` keys stay the same. `"group_norm"` swaps in GroupNorm. `"auto"`
             freezes the layers that have statistics, and has the others normalise each example by itself. If
             `load_state_dict` later brings statistics for such a layer, it is put back and frozen on them.
+
+    Returns:
+        The same model.
 
     Example:
         >>> model = fix_model(torchvision.models.resnet18(weights="DEFAULT"))
@@ -78,7 +83,9 @@ def naming_batch_norm(model: nn.Module) -> Iterator[None]:
     try:
         yield
     except PrivacyError as error:
-        for name, layer in batch_norms(model).items() if str(error) == BATCH_STATISTICS else ():
+        if str(error) != BATCH_STATISTICS:
+            raise
+        for name, layer in batch_norms(model).items():
             if layer.running_mean is None or layer.training:
                 raise PrivacyError(
                     f"`{name}` is BatchNorm in training mode, so its statistics would mix examples and record private "
@@ -96,7 +103,7 @@ def _replacement(layer: NormBase, choice: str) -> nn.Module | None:
         return None
     if not is_batch_norm:
         return _without_statistics(layer)
-    if isinstance(layer, nn.BatchNorm1d):  # its input may have no axis but the features
+    if isinstance(layer, nn.BatchNorm1d):  # Its input may have no axis but the features.
         return _group_norm(layer, 1) if channels >= _FEWEST_FEATURES else None
     return _group_norm(layer, _groups(channels))
 
@@ -130,8 +137,8 @@ def _without_statistics(layer: NormBase) -> nn.Module:
 
 def _freeze(layer: nn.Module) -> None:
     """Hand the layer's `train` to a stand-in. It is made of torch's own classes, so a pickle needs nothing of ours."""
-    stand_in = nn.ModuleList(layer.children())  # such as dropout, which still follows the mode
-    stand_in.forward = layer.forward  # since `train` returns the stand-in
+    stand_in = nn.ModuleList(layer.children())  # Children such as dropout still follow the mode.
+    stand_in.forward = layer.forward  # `layer.train()` returns the stand-in, so that must run like the layer.
     layer.training = False
     layer.train = stand_in.train  # type: ignore[method-assign]
 
@@ -170,8 +177,3 @@ class _RestoreOnLoad:
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled model must load without this library, so there the hook is a built-in that does nothing."""
         return getattr, ("", "format")
-
-
-def _use_stored_statistics(module: nn.Module, _: tuple) -> None:
-    """The forward hook that models pickled by release 0.1 refer to."""
-    module.training = False

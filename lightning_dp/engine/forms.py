@@ -53,6 +53,8 @@ class Members(NamedTuple):
 
 
 class Form(ABC):
+    """One parameter's per-example gradients. Ghost clipping needs only their norms and their weighted sum."""
+
     @abstractmethod
     def norms(self) -> Norms: ...
 
@@ -117,11 +119,8 @@ class Outer(Form):
         return positions == 1 or positions * (rows + columns) <= rows * columns
 
     def cheapest(self) -> Form:
-        return (
-            self
-            if self.pays(self.left.shape[1], self.left.shape[2], self.right.shape[2])
-            else Dense(self.written_out())
-        )
+        (_, positions, rows), columns = self.left.shape, self.right.shape[2]
+        return self if self.pays(positions, rows, columns) else Dense(self.written_out())
 
     def norms(self) -> Norms:
         (_, positions, rows), columns = self.left.shape, self.right.shape[2]

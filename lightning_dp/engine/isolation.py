@@ -48,8 +48,9 @@ class PassHints:
     channels_last: bool = True
     #: (operation, shape) of shared tensors that code goes on to fill in place, such as a `torch.zeros(...)`.
     scratch: set[tuple[Any, torch.Size]] = field(default_factory=set)
-    #: Operations that were looped over, and (operation, weight) pairs with no fast rule.
+    #: The names of the operations that were looped over.
     looped: set[str] = field(default_factory=set)
+    #: The parameters whose per-example gradients were written out, each with the cause.
     written_out: dict[Tensor, str] = field(default_factory=dict)
 
 
@@ -58,6 +59,8 @@ class Retry(BaseException):
 
 
 class Isolation(SingleExampleMode):
+    """The torch function mode under which a step runs on all examples at once, while seeing only one."""
+
     def __init__(
         self, tape: Tape, branches: Branches, hints: PassHints, before_write: Callable[[list[Tensor]], None]
     ) -> None:
@@ -76,7 +79,7 @@ class Isolation(SingleExampleMode):
                 mapped = True
             elif tensor.requires_grad:
                 trainable = True
-        if mapping_depth() != 1:  # inside the user's own vmap; the tape notices any parameter used there
+        if mapping_depth() != 1:  # This is inside the user's own vmap. The tape notices any parameter used there.
             return func(*args, **kwargs)
         if func in _DIFFERENTIATION:
             raise Unmappable("it computes or hooks gradients itself")
@@ -84,7 +87,9 @@ class Isolation(SingleExampleMode):
             self._has_changed_layout |= self._hints.channels_last and func in (F.conv2d, F.conv_transpose2d)
             return output
         if mapped:
-            return self._on_mapped(func, *(self._with_own_weights(func, args, kwargs) if trainable else (args, kwargs)))
+            if trainable:
+                args, kwargs = self._with_own_weights(func, args, kwargs)
+            return self._on_mapped(func, args, kwargs)
         return self._on_shared(func, args, kwargs, trainable)
 
     def check_views(self) -> None:
@@ -117,22 +122,22 @@ class Isolation(SingleExampleMode):
 
     def _on_shared(self, func: Any, args: tuple, kwargs: dict, trainable: bool) -> Any:
         if func is torch.tensor and len(args) == 1 and type(args[0]) in (bool, int, float):
-            func, args = torch.full, ((), *args)  # the same, with no copy for a GPU to wait on
+            func, args = torch.full, ((), *args)  # This gives the same tensor, with no copy for a GPU to wait on.
         written = written_tensors(func, args, kwargs)
         if self._branches.was_read and any(address(tensor) not in self._made for tensor in written):
-            raise Unmappable(_SHARED_WRITE)  # a plain Python number may hold data by now
+            raise Unmappable(_SHARED_WRITE)  # A plain Python number may hold data by now.
         if outliving := [tensor for tensor in written if address(tensor) not in self._made]:
             self._before_write(outliving)
         try:
             output = func(*args, **kwargs)
-        except RuntimeError:  # filling it with random numbers, which differ between examples
+        except RuntimeError:  # vmap refuses to fill a shared tensor with random numbers, which differ between examples.
             self._unshare(written)
             raise
         if not isinstance(output, Tensor):
             if isinstance(output, np.ndarray):  # NumPy can write to the tensor through it.
                 self._before_write(tensors_in(args, kwargs))
             return output
-        if is_mapped(output):  # random numbers again
+        if is_mapped(output):  # The operation drew random numbers, so each example has its own output.
             return self._on_mapped(func, *self._with_own_weights(func, args, kwargs)) if trainable else output
         if address(output) not in map(address, tensors_in(args, kwargs)):
             if (func, output.shape) in self._hints.scratch:
@@ -142,15 +147,15 @@ class Isolation(SingleExampleMode):
         return output
 
     def _on_mapped(self, func: Any, args: tuple, kwargs: dict) -> Any:
-        if func is Tensor.item:  # a tensor with no axes acts as a number, and can differ between examples
-            # A copy, since `n += 1` writes to it. Wide, since in Python True + True is 2 and integers do not wrap.
+        if func is Tensor.item:  # A tensor with no axes acts as a number, and can differ between examples.
+            # It is copied, since `n += 1` writes to it. It is widened, since Python's numbers do not wrap around.
             dtype = args[0].dtype
             wide = torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64)
             return args[0].detach().reshape(()).to(wide, copy=True)
         name = _name(func)
-        if name == "set" and not is_mapped(args[0]):  # vmap does not guard `.data = ...`
+        if name == "set" and not is_mapped(args[0]):  # vmap does not guard `.data = ...`.
             raise Unmappable(_SHARED_WRITE)
-        if func == _DATA:  # vmap refuses it, and a loop would give a copy, to which writes are lost
+        if func == _DATA:  # vmap refuses `.data`, and a loop would give a copy, to which writes are lost.
             return args[0].detach()
         if func is Tensor.requires_grad_:
             return args[0]
@@ -176,7 +181,8 @@ class Isolation(SingleExampleMode):
 
     def _watch_writes(self, source: Tensor, result: Tensor) -> None:
         """In the user's layout, a write to one might or might not have reached the other."""
-        if is_mapped(source) and sum(length > 1 for length in source.shape) > 1:  # or else all layouts are alike
+        # With at most one axis longer than 1, all layouts are alike.
+        if is_mapped(source) and sum(length > 1 for length in source.shape) > 1:
             with unmapped():
                 counters = [write_counter(unwrap(tensor)) for tensor in (source, result)]
             self._copied_views += [(counter, version(counter)) for counter in counters]
@@ -272,4 +278,6 @@ def written_tensors(func: Any, args: tuple, kwargs: dict) -> list[Tensor]:
         )
     else:
         in_place = name.endswith("_") or kwargs.get("inplace")
-    return tensors_in(args[:1] or tuple(kwargs.values())[:1] if in_place else (kwargs.get("out"),), {})
+    if not in_place:
+        return tensors_in((kwargs.get("out"),), {})
+    return tensors_in(args[:1] or tuple(kwargs.values())[:1], {})

@@ -71,7 +71,7 @@ class GramSums(NamedTuple):
         """
         dtype = self.total.dtype
         alpha, beta = (relative_error(depth, dtype) for depth in depths)
-        absolute = torch.minimum(self.left_weight, self.right_weight)  # each is at least A
+        absolute = torch.minimum(self.left_weight, self.right_weight)  # Each of the two is at least A.
         error = underflow(self.squares).add_(self.left_weight, alpha=alpha).add_(self.right_weight, alpha=beta)
         error.addcmul_(self.lengths, self.lengths, value=alpha * beta)
         error.add_(absolute, alpha=relative_error(2 * positions + 4, dtype))

@@ -10,7 +10,7 @@ import torch
 
 from lightning_dp.engine.branches import Randomness
 
-_numpy_random: Any = np.random  # its stubs leave out the functions that swap the global generator
+_numpy_random: Any = np.random  # NumPy's stubs leave out the functions that swap the global generator.
 
 
 @contextlib.contextmanager

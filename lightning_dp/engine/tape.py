@@ -37,7 +37,7 @@ class _Tap(torch.autograd.Function):
         ctx.listener = listener
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
-        return output.detach()  # not a view, so that it may be written to in place
+        return output.detach()  # Autograd would forbid in-place writes to a view.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
@@ -47,6 +47,8 @@ class _Tap(torch.autograd.Function):
 
 
 class Tape:
+    """What rules record on during one forward pass. `backward` turns the record into per-example gradients."""
+
     def __init__(
         self, parameters: Collection[Tensor], size: int, level: int, channels_last: bool, pooling: Pooling | None
     ) -> None:
@@ -179,7 +181,7 @@ def _ancestry(weight: Tensor) -> tuple[list[Tensor], set[str]]:
 
 def _on_parameter(form: Form, weight: Tensor, operations: set[str]) -> Form | None:
     """A weight's gradient as that of the parameter behind it, where that takes no arithmetic."""
-    if weight.is_complex():  # even a plain cast drops the gradient's imaginary part on the way back
+    if weight.is_complex():  # Even a plain cast drops the gradient's imaginary part on the way back.
         return None
     if operations <= _COPIES:
         return form

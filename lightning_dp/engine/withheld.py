@@ -47,7 +47,7 @@ def withhold_leaf(leaf: Any) -> Any:
         return placeholder(leaf.shape, leaf.dtype, leaf.device)
     if isinstance(leaf, np.ndarray):
         return np.full(leaf.shape, math.nan)
-    if isinstance(leaf, int):  # a float NaN could not be formatted as one
+    if isinstance(leaf, int):  # A plain NaN would fail where code formats the value as an integer.
         return placeholder()
     return math.nan if isinstance(leaf, Number | np.generic) else None
 

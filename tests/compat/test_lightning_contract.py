@@ -136,7 +136,7 @@ def test_settings_are_where_they_are_read():
     stopping, module = EarlyStopping("score"), Logging()
     trainer = plain_trainer(stopping, fast_dev_run=True, inference_mode=False)
     assert compat.monitors(trainer) == [(stopping, "score")]
-    assert (compat.is_fast_dev_run(trainer), compat.uses_inference_mode(trainer)) == (True, False)
+    assert (compat.option(trainer, "fast_dev_run"), compat.uses_inference_mode(trainer)) == (True, False)
     assert (compat.datamodule(trainer), compat.requeue_signal(trainer)) == (None, None)
     assert compat.requeue_signal(plain_trainer(plugins=[SLURMEnvironment(requeue_signal=10)])) == 10
     assert lightning_logs.saves_every_n_steps(ModelCheckpoint(every_n_train_steps=3)) == 3

@@ -15,6 +15,8 @@ from lightning_dp.engine.rounding import GramSums, Norms
 
 
 class Tiling(NamedTuple):
+    """The block of the output that one Triton program computes, and its launch settings."""
+
     height: int
     width: int
     #: How many terms of the inner sum one iteration takes.

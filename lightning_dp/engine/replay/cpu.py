@@ -33,17 +33,21 @@ _BREAK_EVEN = 30
 
 
 class _Graph(NamedTuple):
+    """A recorded pass for one padded batch size."""
+
     recording: Recording
     #: Those that it gives gradients for.
     parameters: list[Tensor]
 
     def gradients(self, examples: Examples) -> list[Gradient]:
-        with ieee_float32():  # a recording does not show which products are part of a norm
+        with ieee_float32():  # A recording does not show which products are part of a norm, so all are exact.
             outputs = self.recording(examples.tensors)
         return [Gradient(parameter, *output) for parameter, output in zip(self.parameters, outputs, strict=True)]
 
 
 class CpuReplay(Replay[_Graph]):
+    """Records the batch sizes that are common, as long as Python takes more of a pass than arithmetic does."""
+
     device_type = "cpu"
     _looks_at_values = "the step reads values of the batch into Python, or has a shape that depends on them"
 
@@ -87,7 +91,7 @@ class CpuReplay(Replay[_Graph]):
     def _run(self, graph: _Graph, buffer: InputBuffer, size: int, total: ClippedSum) -> bool:
         try:
             gradients = graph.gradients(buffer.examples(size))
-        except (RuntimeError, IndexError):  # a label out of range, say, which an ordinary pass traces to its line
+        except (RuntimeError, IndexError):  # An ordinary pass will raise the error again, from the user's own line.
             return False
         self._replays += 1
         self._add_without_padding(gradients, buffer, size, total)
@@ -118,7 +122,7 @@ class CpuReplay(Replay[_Graph]):
     def _on_made_up(self, examples: Examples, total: ClippedSum) -> _Graph:
         try:
             return self._on_constant(1, examples, total)
-        except (RuntimeError, IndexError):  # 1 is out of range for a table with one row
+        except (RuntimeError, IndexError):  # An index of 1 is out of range for a table with one row.
             return self._on_constant(0, examples, total)
 
     def _on_constant(self, value: int, examples: Examples, total: ClippedSum) -> _Graph:

@@ -13,6 +13,8 @@ from lightning_dp.engine.replay.base import InputBuffer, Replay
 
 
 class CudaReplay(Replay[torch.cuda.CUDAGraph]):
+    """Records each padded batch size, unless the step makes the host wait for the GPU."""
+
     device_type = "cuda"
     _looks_at_values = "the step reads values from the GPU, or copies values to it"
 
@@ -35,11 +37,11 @@ class CudaReplay(Replay[torch.cuda.CUDAGraph]):
             graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs.values()), None)
             with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
                 self._add_without_padding(self._gradients(buffer.examples(size), total), buffer, size, total)
-        except RuntimeError:  # recording runs nothing, so the sum is as the trial left it
+        except RuntimeError:  # Recording runs nothing, so the sum is as the trial left it.
             self.obstacle = "CUDA could not record one of its operations"
             return None
         finally:
-            torch.cuda.set_stream(stream)  # torch stays on the capture's stream if ending the capture fails
+            torch.cuda.set_stream(stream)  # torch stays on the capture's stream if ending the capture fails.
         return graph
 
     def _run(self, graph: torch.cuda.CUDAGraph, buffer: InputBuffer, size: int, total: ClippedSum) -> bool:

@@ -119,6 +119,6 @@ def _are_views(results: Any, args: tuple) -> bool:
 
 
 def _depends_on_values(func: Any, args: tuple) -> bool:
-    if func is torch.ops.aten.index.Tensor:  # only a mask gives a shape that varies
+    if func is torch.ops.aten.index.Tensor:  # Among indices, only a mask gives a shape that varies.
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
     return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags

@@ -38,7 +38,7 @@ class Patches(Form):
         size, kernel, rank = len(self.grad), self.weight_shape[2:], len(self.stride)
         windows = self.images.flatten(0, 1).movedim(1, -1)
         if any(self.padding):
-            windows = F.pad(windows, [0, 0] + [pad for pad in reversed(self.padding) for _ in "lr"])
+            windows = F.pad(windows, [0, 0] + [pad for pad in reversed(self.padding) for _ in range(2)])
         for axis in range(rank, 0, -1):
             width, stride, gap = kernel[axis - 1], self.stride[axis - 1], self.dilation[axis - 1]
             windows = windows.unfold(axis, gap * (width - 1) + 1, stride)[..., ::gap].movedim(-1, rank + 1)

@@ -18,13 +18,23 @@ RowGradients = Callable[..., Sequence[Tensor | None]]
 
 
 def register_rule(operation: Any) -> Callable[[RowGradients], RowGradients]:
-    """Put an operation on the fast path: a `torch.autograd.Function` class, a torch function or a custom operator.
-
-    The decorated function is called as `rule(grad_output, *args, **kwargs)`. Like `backward`, it returns one entry
-    for each positional argument: for a weight, its gradient for each row, `[rows, *weight.shape]`; otherwise `None`.
+    """Put an operation on the fast path, by saying how to get its weights' per-example gradients.
 
     The operation is run on a whole batch, so **the guarantee rests on it**: it must return one tensor, and row i of
     that tensor may depend only on row i of the arguments that come from the batch.
+
+    Args:
+        operation: A `torch.autograd.Function` class, a torch function or a custom operator.
+
+    Returns:
+        A decorator for the rule, which is called as `rule(grad_output, *args, **kwargs)`. Like `backward`, the rule
+        returns one entry for each positional argument: for a weight, its gradient for each row,
+        `[rows, *weight.shape]`; otherwise `None`.
+
+    Example:
+        >>> @register_rule(Scale)  # Scale.apply(x, factor) is x * factor.
+        ... def scale_rule(grad, x, factor):
+        ...     return None, grad * x
     """
 
     def register(row_gradients: RowGradients) -> RowGradients:

@@ -14,6 +14,8 @@ from lightning_dp.engine.tape import Tape
 
 
 class _FrozenLinear(torch.autograd.Function):
+    """A linear layer on oneDNN's kernels, which gives a gradient for its input only."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight

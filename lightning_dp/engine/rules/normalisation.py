@@ -24,7 +24,8 @@ def _tapped(tape: Tape, layer: Layer, inputs: Tensor, weight: Tensor | None, bia
 
     def of(which: int) -> Callable[[Tensor, Tensor], Dense]:
         def formula(grad: Tensor, inputs: Tensor) -> Dense:
-            both[:] = both or sums(grad, inputs)
+            if not both:  # The weight and the bias share one computation.
+                both.extend(sums(grad, inputs))
             return Dense(both[which])
 
         return formula

@@ -63,7 +63,7 @@ def _sweep(
 def _all_steps(cell: Cell, tape: Tape, input: Tensor, *arguments: Any) -> Any:
     if packed := isinstance(arguments[2], Sequence):
         batch_sizes, initial, weights, has_bias, layers, dropout, training, bidirectional = arguments
-        if len(batch_sizes) != len(input):  # several sequences within one example
+        if len(batch_sizes) != len(input):  # One example holds several sequences.
             return NotImplemented
         hidden, batch_first = tape.whole(input).unsqueeze(2), False
     else:
@@ -78,7 +78,8 @@ def _all_steps(cell: Cell, tape: Tape, input: Tensor, *arguments: Any) -> Any:
         for direction in range(directions):
             index = layer * directions + direction
             own = list(weights[index * count : (index + 1) * count])
-            own[2:2] = [] if has_bias else [None, None]
+            if not has_bias:
+                own = [*own[:2], None, None, *own[2:]]
             output, final = _sweep(cell, tape, inputs, [part[:, index] for part in initial], own, direction == 1)
             outputs.append(output)
             finals.append(final)

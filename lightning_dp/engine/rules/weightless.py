@@ -29,10 +29,8 @@ def _classification_loss(
     else:
         each = loss(*rows, reduction="none", **options)
     each = each if input.dim() == 1 else each.unflatten(0, scores.shape[:2])
-    return _reduced(tape, each, reduction)  # a mean over class indices has been rewritten as a sum by now
-
-
-RULES.update({loss: partial(_classification_loss, loss) for loss in (F.cross_entropy, F.nll_loss)})
+    # `SingleExampleMode` has already rewritten a mean over class indices as a sum.
+    return _reduced(tape, each, reduction)
 
 
 def _pointwise_loss(loss: Callable[..., Tensor], tape: Tape, *operands: Any, reduction: str, **options: Any) -> Any:
@@ -43,9 +41,6 @@ def _pointwise_loss(loss: Callable[..., Tensor], tape: Tape, *operands: Any, red
     if reduction == "batchmean":
         return tape.mapped(each.flatten(1).sum(1) / len(operands[0]))
     return _reduced(tape, each, reduction)
-
-
-RULES.update({loss: partial(_pointwise_loss, loss) for loss in (F.kl_div, F.margin_ranking_loss, F.soft_margin_loss)})
 
 
 def _row_loss(loss: Callable[..., Tensor], tape: Tape, *operands: Any, reduction: str, **options: Any) -> Any:
@@ -59,8 +54,13 @@ def _row_loss(loss: Callable[..., Tensor], tape: Tape, *operands: Any, reduction
     return _reduced(tape, each.unflatten(0, (tape.size, len(first))), reduction)
 
 
-_ROW_LOSSES = (F.triplet_margin_loss, F.multi_margin_loss, F.multilabel_margin_loss)
-RULES.update({loss: partial(_row_loss, loss) for loss in _ROW_LOSSES})
+_loss: Callable[..., Tensor]
+for _loss in (F.cross_entropy, F.nll_loss):
+    RULES[_loss] = partial(_classification_loss, _loss)
+for _loss in (F.kl_div, F.margin_ranking_loss, F.soft_margin_loss):
+    RULES[_loss] = partial(_pointwise_loss, _loss)
+for _loss in (F.triplet_margin_loss, F.multi_margin_loss, F.multilabel_margin_loss):
+    RULES[_loss] = partial(_row_loss, _loss)
 
 
 @rule(F.gaussian_nll_loss)

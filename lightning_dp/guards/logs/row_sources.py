@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils import data
 
-from lightning_dp.engine.examples import flatten
+from lightning_dp.engine.trees import leaves_of
 
 _VALUES_IN_A_READ = 2**16
 # An odd number near 2⁶⁴ divided by the golden ratio. Multiples of it put indices in a scattered order.
@@ -104,9 +104,8 @@ class LoaderRows:
         if isinstance(dataset, data.Subset):
             self._follow(dataset.dataset, torch.as_tensor(dataset.indices).cpu().numpy()[indices])
         elif isinstance(dataset, data.ConcatDataset):
-            for part, (start, end) in zip(
-                dataset.datasets, itertools.pairwise([0, *dataset.cumulative_sizes]), strict=True
-            ):
+            spans = itertools.pairwise([0, *dataset.cumulative_sizes])
+            for part, (start, end) in zip(dataset.datasets, spans, strict=True):
                 self._follow(part, indices[(start <= indices) & (indices < end)] - start)
         elif isinstance(dataset, _RowsByUnit):
             is_used = np.isin(np.arange(len(dataset.digests)), indices)
@@ -136,7 +135,8 @@ def _sampled(loader: data.DataLoader) -> np.ndarray:
 
 def _fetcher(dataset: Any) -> Callable[[int], Any]:
     """Reads from a copy, so that a file which a dataset opens on first use is not handed on to its workers."""
-    if isinstance(dataset, data.Dataset) and not hasattr(dataset, "__del__"):  # a copy would close what they share
+    # A copy with a finalizer would close the files that it shares with the original.
+    if isinstance(dataset, data.Dataset) and not hasattr(dataset, "__del__"):
         dataset = copy.copy(dataset)
     if fetch_many := getattr(dataset, "__getitems__", None):
         return lambda index: fetch_many([index])
@@ -145,9 +145,7 @@ def _fetcher(dataset: Any) -> Callable[[int], Any]:
 
 def _digest(row: Any) -> int:
     """Equal for rows with equal values, whatever their containers and number types."""
-    leaves: list[Any] = []
-    flatten(row, leaves)
-    return hash(b"".join(map(_bytes, leaves)))
+    return hash(b"".join(map(_bytes, leaves_of(row))))
 
 
 def _bytes(leaf: Any) -> bytes:

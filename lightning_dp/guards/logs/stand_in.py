@@ -13,6 +13,8 @@ from lightning_dp.guards.no_trace.holders import are_identical
 
 
 class StandIn:
+    """A batch of placeholders at the expected size, which notices if a hook changes it."""
+
     def __init__(self, batch_of_one: Any, batch_size: int) -> None:
         leaves: list[Any] = []
         withheld = map_leaves(withhold_leaf, batch_of_one, is_part_of_example)

@@ -133,6 +133,6 @@ def _zero_value(metric: Metric) -> Any:
         try:
             # The class's own `compute` caches nothing. A wrapper may record what it computes, so it is cloned.
             value = type(metric).compute(metric.clone() if isinstance(metric, WrapperMetric) else metric)
-        except Exception:  # many have no value before their first update
+        except Exception:  # Many metrics have no value before their first update.
             value = 0.0
     return map_leaves(lambda leaf: torch.zeros(getattr(leaf, "shape", ()), device=metric.device), value)

@@ -20,7 +20,7 @@ from lightning_dp.guards.no_trace.tensors import TensorCopy
 
 
 class WriteDependence(NamedTuple):
-    """On one place that a step writes to."""
+    """How the batch affects one place that a step writes to."""
 
     write: Write
     #: For each leaf of the written value, whether it depends on the batch.
@@ -34,6 +34,8 @@ class WriteDependence(NamedTuple):
 
 
 class _Seen(NamedTuple):
+    """A write in one pass, the leaves of its value, and whether each was computed from the batch."""
+
     write: Write
     leaves: list[Any]
     influenced: list[bool]
@@ -98,9 +100,8 @@ def _observe(step: MadeUpStep, snapshot: Snapshot, batch: Any, nudges: bool = Fa
         for place, write in writes_by_place(snapshot):
             leaves = leaves_of(write.after, is_new_in(snapshot))
             influenced = list(map(influence.reaches, leaves))
-            outcome[place] = _Seen(
-                write, [write.holder.read()] if type(write.holder) is TensorCopy else leaves, influenced
-            )
+            values = [write.holder.read()] if type(write.holder) is TensorCopy else leaves
+            outcome[place] = _Seen(write, values, influenced)
     return outcome
 
 

@@ -42,6 +42,8 @@ FILLS = (Fill(1), Fill(0), Fill(1, 1.0, 1.0), Fill(2))
 
 @dataclass(frozen=True)
 class MadeUp:
+    """The structure, shapes and fill from which `batch` builds a made-up batch of one."""
+
     structure: Structure
     #: For each leaf, a function from a fill and a shape to its value.
     makers: tuple[Callable[[Fill, tuple[int, ...]], Any], ...]

@@ -5,10 +5,12 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from lightning_dp._compat.patching import replaced
 from lightning_dp.engine.seeding import seeded
 from lightning_dp.engine.single_example import SingleExampleMode, loss_in
 from lightning_dp.errors import PrivacyError
@@ -22,7 +24,7 @@ class Failed(Exception):
 
 
 class MadeUpStep:
-    """Use it inside the guard's `step`."""
+    """The user's step as it runs on made-up input: seeded and silent. Use it inside the guard's `step`."""
 
     def __init__(self, step: Callable[[Any], Any], guard: StateGuard, device: torch.device) -> None:
         self._step, self._guard, self._device = step, guard, device
@@ -52,10 +54,7 @@ class MadeUpStep:
         """One with a finite loss if there is any, since the step may stop short without one."""
         for needs_finite_loss in (True, False):
             self._any_ran = False
-
-            def accepts(made_up: MadeUp, needs_finite_loss: bool = needs_finite_loss) -> bool:
-                return self._accepts(made_up, template, real_batch, needs_finite_loss)
-
+            accepts = partial(self._accepts, template=template, real=real_batch, needs_finite_loss=needs_finite_loss)
             if (found := template.search(accepts, resizes)) or not self._any_ran:
                 return found
         return None
@@ -87,11 +86,6 @@ class MadeUpStep:
             self._guard.snapshot.restore()
 
 
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
+def _silenced() -> contextlib.AbstractContextManager[None]:
     """A warning about made-up input would only mislead."""
-    shown, warnings.showwarning = warnings.showwarning, lambda *_, **__: None
-    try:
-        yield
-    finally:
-        warnings.showwarning = shown
+    return replaced(warnings, "showwarning", lambda *_, **__: None)

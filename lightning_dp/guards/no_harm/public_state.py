@@ -24,6 +24,8 @@ from lightning_dp.guards.no_trace.tensors import TensorCopy
 
 
 class PublicState:
+    """Advances the model's state on made-up input, and puts placeholders where it would depend on a batch."""
+
     def __init__(self, guard: StateGuard, step: MadeUpStep, batch: Callable[[], Any], others: list[MadeUp]) -> None:
         """`batch` gives the made-up input, and `others` are more of them to compare it with."""
         self._guard, self._snapshot, self._step = guard, guard.snapshot, step
@@ -42,7 +44,7 @@ class PublicState:
     def without_placeholders(self) -> Iterator[None]:
         """Inside a step, attributes have their last public value, so that no gradient is computed from a NaN."""
         self._placeholders = {place: w for place, w in self._placeholders.items() if w.holder.holds(w.key, w.after)}
-        _lift(self._placeholders)
+        _restore_public_values(self._placeholders)
         try:
             yield
         finally:
@@ -63,12 +65,11 @@ class PublicState:
         for verdict in verdicts.values():
             if verdict.depends_on_batch and self._guard.is_registered(verdict.write.holder):
                 raise writes_to_the_model(self._guard, verdict.write)
-        earlier = {p: v for p, v in (self._verdicts or {}).items() if self._is_still_there(v.write)}
+        earlier = {p: v for p, v in (self._verdicts or {}).items() if self._snapshot.holds(v.write.owner)}
         self._verdicts = earlier | verdicts
         self.is_active |= bool(verdicts)
-        attributes = {
-            id(v.write.owner) for v in verdicts.values() if v.depends_on_batch and v.write.holder.has_attributes
-        }
+        from_batch = [verdict.write for verdict in verdicts.values() if verdict.depends_on_batch]
+        attributes = {id(write.owner) for write in from_batch if write.holder.has_attributes}
         if attributes - self._frozen and not self._survives_placeholders():
             self._frozen |= attributes
 
@@ -103,7 +104,7 @@ class PublicState:
                 write.holder.assign(write, write.before)
             elif verdict and verdict.depends_on_batch:
                 replacements += self._replacements(write, verdict)
-        for place, verdict in self._verdicts.items():  # A total that this batch happened to add nothing to.
+        for place, verdict in self._verdicts.items():  # This batch may have added nothing to a running total.
             write = verdict.write
             if place not in writes and verdict.is_conditional and id(write.owner) not in self._frozen:
                 before = write.holder.get(write.key) if write.before is not ABSENT else None
@@ -117,9 +118,8 @@ class PublicState:
     def _replacements(self, write: Write, verdict: WriteDependence) -> list[Write]:
         holder = write.holder
         is_new_key = verdict.is_conditional and write.before is ABSENT and isinstance(holder, Fields)
-        if isinstance(holder, Fields | ListHolder) and not (
-            is_new_key or write.after is ABSENT or type(write.after) is bool
-        ):
+        needs_old_value = is_new_key or write.after is ABSENT or type(write.after) is bool
+        if isinstance(holder, Fields | ListHolder) and not needs_old_value:
             before = write.before.content if type(write.before) is Seal else write.before
             return [write._replace(before=before, after=self._with_placeholders(write.after, verdict))]
         holder.assign(write, write.before)
@@ -141,21 +141,19 @@ class PublicState:
 
     def _survives_placeholders(self) -> bool:
         """Whether the model still runs with them, and with the last public values. A cache may do neither."""
-        for lifts in (False, True):
+        for uses_public_values in (False, True):
             with contextlib.suppress(Failed), self._step.undone():
                 names, placeholders = set(self.withheld_names), self._withhold(self._writes(0))
                 self.withheld_names = names
-                _lift(placeholders if lifts else {})
+                if uses_public_values:
+                    _restore_public_values(placeholders)
                 if not math.isnan(self._step.loss(self._batch())):
                     continue
             return False
         return True
 
-    def _is_still_there(self, write: Write) -> bool:
-        return self._snapshot.holds(write.owner)
 
-
-def _lift(placeholders: dict[Hashable, Write]) -> None:
+def _restore_public_values(placeholders: dict[Hashable, Write]) -> None:
     for write in placeholders.values():
         write.holder.assign(write, write.before)
 

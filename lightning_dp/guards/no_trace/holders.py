@@ -157,6 +157,8 @@ class DictHolder(Fields):
 
 
 class ClassAttributes(Fields):
+    """The attributes of a class itself."""
+
     has_attributes = True
 
     def __init__(self, target: type, label: str) -> None:
@@ -178,6 +180,8 @@ class ClassAttributes(Fields):
 
 
 class Slots(Fields):
+    """The `__slots__` of an instance."""
+
     def fields(self) -> dict:
         return filled_slots(self.target)
 
@@ -363,8 +367,8 @@ class Pickled(Contents):
         return ((self.label, leaf) for leaf in leaves_of(self.saved) if isinstance(leaf, Iterator))
 
     def restore(self) -> None:
-        for state in self.saved[1:] if hasattr(self.target, "__setstate__") else ():
-            self.target.__setstate__(state)
+        if len(self.saved) > 1 and hasattr(self.target, "__setstate__"):
+            self.target.__setstate__(self.saved[1])
         if self.has_changed():
             raise cannot_undo(self.label)
 

@@ -10,6 +10,7 @@ import os
 import random
 import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
@@ -25,22 +26,10 @@ from lightning_dp.guards.no_trace import holders
 from lightning_dp.guards.no_trace.holders import Holder
 from lightning_dp.guards.no_trace.seals import Seal
 
+#: Types whose instances are plain values, which `==` compares.
+SCALARS = {bool, int, float, complex, str, bytes, type(None), range, torch.dtype, torch.device}
 #: Types whose instances never change and hold nothing that does.
-ATOMS = {
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    type(None),
-    range,
-    torch.dtype,
-    torch.device,
-    torch.Size,
-    Withheld,
-    Seal,
-}
+ATOMS = SCALARS | {torch.Size, Withheld, Seal}
 
 # Their objects run training or write its output. Other threads use them, so undoing a change could corrupt them.
 _MACHINERY = {"lightning", "lightning_dp", "logging", "threading", "multiprocessing", "concurrent", "tqdm", "rich"}
@@ -54,7 +43,8 @@ class Reach:
     def __init__(self) -> None:
         self.outside: dict[int, Any] = {}
         # The variables of a function that is still running are the script's, as its globals are.
-        self._running = tuple(f"{frame.f_code.co_qualname}.<locals>." for frame in _frames())
+        callers = traceback.walk_stack(inspect.currentframe())
+        self._running = tuple(f"{frame.f_code.co_qualname}.<locals>." for frame, _ in callers)
 
     def enters(self, value: Any) -> bool:
         kind: Any = type(value)
@@ -173,10 +163,3 @@ def _shows_state_to_pickle(kind: type) -> bool:
     is_compiled = any(type(method) is not FunctionType for method in methods) and _package(kind) in _FOUNDATIONS
     is_read_otherwise = issubclass(kind, functools.partial | np.ndarray | np.random.Generator | BaseException)
     return issubclass(kind, random.Random) or (is_compiled and not is_read_otherwise)
-
-
-def _frames() -> Iterator[Any]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back

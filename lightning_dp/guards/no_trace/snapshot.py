@@ -18,7 +18,7 @@ from lightning_dp.guards.no_trace.reach import ATOMS, Reach
 from lightning_dp.guards.no_trace.seals import Seal, can_seal
 from lightning_dp.guards.no_trace.tensors import WatchedTensors
 
-# An attribute that holds more objects than this, at 256 bytes of an array for one, is sealed.
+# An attribute that holds more than `_LARGE` objects is sealed. Every 256 bytes of an array count as one object.
 _LARGE, _BYTES_AN_OBJECT = 1024, 256
 # Objects that changed once go back to the first region when this many have been quiet for this long.
 _MOST_QUIET, _QUIET_USES = 2, 2
@@ -56,7 +56,7 @@ class _Region:
 
 
 class Snapshot:
-    """Use it through `taken`. Between two uses, only what has changed is looked at again."""
+    """The saved state of many objects, valid inside `taken`. Between uses, only what has changed is saved again."""
 
     def __init__(self) -> None:
         self._reach = Reach()
@@ -126,7 +126,7 @@ class Snapshot:
         self._uses += 1
         self._changed_at |= {id(h.target): self._uses for h in self._changing_holders if h.has_changed()}
         quiet = [key for key, use in self._changed_at.items() if self._uses - use > _QUIET_USES]
-        if len(quiet) > _MOST_QUIET:  # Such as all modules, after one call of `eval`.
+        if len(quiet) > _MOST_QUIET:  # One call of `eval` changes every module once.
             self._is_stale = True
             for key in quiet:
                 del self._changed_at[key]
@@ -157,7 +157,7 @@ class Snapshot:
 
     def _walk_everything(self, roots: list[Any]) -> None:
         self._roots, self._regions = roots, [region := _Region()]
-        # Weights first, so that no helper that refers to the model is taken for a large one.
+        # Weights come first, so that no helper that refers to the model is taken for a large one.
         modules = [module for root in roots if isinstance(root, nn.Module) for module in root.modules()]
         weights = [(name, t) for root in roots if isinstance(root, nn.Module) for name, t in _registered(root)]
         self._walk([*weights, *((type(root).__name__, root) for root in (*modules, *roots))], region, are_roots=True)
@@ -195,7 +195,9 @@ class Snapshot:
 
     def _seal_large_attributes(self, holder: Holder) -> bool:
         owner, has_sealed = getattr(holder, "instance", None), False
-        for name, value in () if owner is None else list(holder.target.items()):
+        if owner is None:
+            return False
+        for name, value in list(holder.target.items()):
             if type(value) in ATOMS or type(name) is not str or name in _REGISTRIES or (id(owner), name) in self._seals:
                 continue
             if self._is_large(value) and can_seal(owner, name):

@@ -55,6 +55,8 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 class WatchedTensors:
+    """The tensors of a snapshot, with a copy of each that may be written to."""
+
     def __init__(self) -> None:
         self._labels: dict[Tensor, str] = {}
         self._versions: list[int] = []

@@ -27,10 +27,9 @@ from torchmetrics import Metric
 
 from lightning_dp._compat.lightning_internals import MODULE_RECORDS
 from lightning_dp._compat.torch_internals import FORWARD_HOOKS, MODULE_REGISTRIES, is_mapped, version
-from lightning_dp.guards.no_trace.reach import is_table
+from lightning_dp.guards.no_trace.reach import SCALARS, fixed_parts, is_table
 from lightning_dp.guards.no_trace.seals import Seal
 
-_SCALARS = {bool, int, float, complex, str, bytes, type(None), range, torch.dtype, torch.device}
 # What torch and Lightning keep on a module, apart from the parts that decide its output.
 _SKIPPED = MODULE_RECORDS | (vars(nn.Module()).keys() - {"training", *MODULE_REGISTRIES, *FORWARD_HOOKS})
 # What a step reads of the Trainer is watched by itself. The others give a step nothing.
@@ -64,7 +63,7 @@ class CodeReads:
                 self.reaches_outside = True
 
         before, collects = sys.getprofile(), gc.isenabled()
-        gc.disable()  # a collection runs callbacks and finalizers, which are not the step's code
+        gc.disable()  # A collection runs callbacks and finalizers, which are not the step's code.
         sys.setprofile(note)
         try:
             yield
@@ -88,7 +87,7 @@ class CodeReads:
         self.names.update(code.co_names, (constant for constant in code.co_consts if isinstance(constant, str)))
         for name in scope.keys() & code.co_names:
             # A library's other globals are registries and caches, which change with no effect on its results.
-            if _is_users(module) or type(scope[name]) in _SCALARS:
+            if _is_users(module) or type(scope[name]) in SCALARS:
                 self._globals[id(scope), name] = scope
 
 
@@ -115,7 +114,7 @@ def _is_called_by_the_step(frame: FrameType | None) -> bool:
 
 
 def describe(values: Iterable[Any], names: Set[str], device_type: str) -> list[Any]:
-    """`names` are those in the step's code."""
+    """A list that changes whenever one of the values does. `names` are the names that the step's code mentions."""
     description: list[Any] = []
     waiting, seen = deque((value, True) for value in values), {}
     while waiting:
@@ -123,12 +122,12 @@ def describe(values: Iterable[Any], names: Set[str], device_type: str) -> list[A
         if type(value) is Seal:  # The step has never read what a closed one holds.
             value = value.content if value.is_open else None
         kind = type(value)
-        if kind in _SCALARS:
+        if kind in SCALARS:
             description.append(value if value == value else "nan")
         elif issubclass(kind, Tensor):
             description.append(_tensor_state(value, device_type))
         elif id(value) not in seen:
-            seen[id(value)] = value  # held, so that its id is not used again
+            seen[id(value)] = value  # Keeping the value stops its id from being used again.
             own, parts = _taken_apart(value, is_named, names)
             description.append(own)
             waiting.extend(parts)
@@ -143,7 +142,7 @@ def _taken_apart(value: Any, is_named: bool, names: Set[str]) -> tuple[Any, Iter
         return id(value), ((item, name in names) for name, item in vars(value).items() if name not in _SKIPPED)
     if isinstance(value, dict | list | tuple | set | frozenset | deque):
         items = [*value, *value.values()] if isinstance(value, dict) else list(value)
-        return (items, ()) if _SCALARS.issuperset(map(type, items)) else (len(items), ((i, is_named) for i in items))
+        return (items, ()) if SCALARS.issuperset(map(type, items)) else (len(items), ((i, is_named) for i in items))
     if isinstance(value, np.ndarray | np.generic):
         return (zlib.crc32(value.tobytes()), value.shape), ()
     if isinstance(value, type | ModuleType):
@@ -154,14 +153,14 @@ def _taken_apart(value: Any, is_named: bool, names: Set[str]) -> tuple[Any, Iter
         return type(value), ()
     if (inner := _hidden_state(value)) is not None:
         return getattr(value, "__code__", type(value)), ((item, True) for item in inner)
-    if is_named and (isinstance(value, Iterator) or _is_an_extensions(value)):
-        return object(), ()  # its state cannot be seen, so it never counts as unchanged
+    if is_named and (isinstance(value, Iterator) or _is_compiled_container(value)):
+        return object(), ()  # Its state cannot be seen, so it never counts as unchanged.
     slots = (name for name in getattr(value, "__slots__", ()) if hasattr(value, name))
     attributes: Mapping[str, Any] = getattr(value, "__dict__", None) or {name: getattr(value, name) for name in slots}
     return getattr(value, "__qualname__", type(value)), ((item, name in names) for name, item in attributes.items())
 
 
-def _is_an_extensions(value: Any) -> bool:
+def _is_compiled_container(value: Any) -> bool:
     """Whether it is a compiled object that can be indexed or read as a number, such as an open database."""
     kind = type(value)
     methods = (getattr(kind, name, None) for name in ("__getitem__", "__float__", "__index__", "__bool__"))
@@ -176,11 +175,11 @@ def _hidden_state(value: Any) -> Iterable[Any] | None:
         case FunctionType():
             cells = []
             for cell in value.__closure__ or ():
-                with contextlib.suppress(ValueError):  # it is empty
+                with contextlib.suppress(ValueError):  # The cell is empty.
                     cells.append(cell.cell_contents)
-            return (*cells, value.__defaults__, value.__kwdefaults__)
+            return (*cells, *fixed_parts(value))
         case MethodType():
-            return value.__self__, value.__func__
+            return fixed_parts(value)
         case partial():
             return value.func, value.args, value.keywords
         case torch.optim.Optimizer():

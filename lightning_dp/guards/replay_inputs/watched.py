@@ -31,6 +31,8 @@ class _Spy:
 
 
 class _WatchedIndex(Lazy):
+    """Stands for `batch_idx`, and calls `read` only if the step uses its value."""
+
     __slots__ = ("_value",)
 
     def __init__(self, read: Callable[[], Any]) -> None:

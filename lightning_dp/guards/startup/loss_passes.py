@@ -88,7 +88,7 @@ class _Observer(SingleExampleMode):
 
 
 class BatchPasses:
-    """Each method makes one pass, and leaves the model and the random number generators as they were."""
+    """Plain autograd on whole batches. Each method makes one pass, and leaves the model and generators unchanged."""
 
     def __init__(
         self,

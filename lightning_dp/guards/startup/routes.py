@@ -29,13 +29,13 @@ class Unclipped(ClippedSum):
         self.highest: list[float] = []
 
     def add_batch(self, gradients: list[Gradient], size: int, present: Tensor | None = None) -> None:
-        squared, error = (
-            part[0] if present is None else part[0, present] for part in self.squared_norms(gradients, size)
-        )
-        lowest, highest = self.lowest + (squared - error).clamp(min=0).sqrt().tolist(), self.highest
-        highest = highest + (squared + error).sqrt().tolist()
+        rows = slice(None) if present is None else present
+        squared, error = (part[0, rows] for part in self.squared_norms(gradients, size))
+        lowest = self.lowest + (squared - error).clamp(min=0).sqrt().tolist()
+        highest = self.highest + (squared + error).sqrt().tolist()
         super().add_batch(gradients, size, present)
-        self.lowest, self.highest = lowest, highest  # It may have gone through `add_example`.
+        # They are assigned last, since that call may go through `add_example`, which would count examples twice.
+        self.lowest, self.highest = lowest, highest
 
     def add_example(self, gradient: dict[Tensor, Tensor]) -> None:
         (measured,) = self.measured_example(gradient)
@@ -44,6 +44,8 @@ class Unclipped(ClippedSum):
 
 
 class FastResult:
+    """What the fast route gave: a sketch of the summed gradient, and sorted bounds on the examples' norms."""
+
     def __init__(self, total: Unclipped) -> None:
         self.sketch = Sketch.of(total.totals, total.parameters)
         self.lowest, self.highest = sorted(total.lowest), sorted(total.highest)
@@ -74,6 +76,8 @@ def routes_agree(fast: FastResult, passes: SinglePasses, rows: Sequence[int], pr
 
 
 class _ConstantDraws(TorchDispatchMode):
+    """Makes uniform and normal draws give 0.5, and notes any other kind of draw."""
+
     def __init__(self) -> None:
         super().__init__()
         self.has_missed_one = False

@@ -55,7 +55,7 @@ class Sketch:
 
 
 class SinglePasses:
-    """`step` takes the positions of rows, and runs the user's step on them as one ordinary batch."""
+    """Plain autograd, one example at a time. `step` takes the positions of rows, and runs the user's step on them."""
 
     def __init__(self, step: Callable[[Sequence[int]], Any], guard: StateGuard, parameters: list[Tensor]) -> None:
         self._step, self._guard, self.parameters = step, guard, parameters
