@@ -124,7 +124,7 @@ def with_trainer(module: LightningModule, trainer: Any) -> contextlib.AbstractCo
 
 def set_root_folder(trainer: Trainer, folder: str) -> None:
     require(trainer, "_default_root_dir")
-    trainer._default_root_dir = folder
+    vars(trainer)["_default_root_dir"] = folder
 
 
 def copy_progress(source: Trainer, target: Trainer) -> None:
