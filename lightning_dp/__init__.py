@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_dp._compat.after_import import import_after
 
+__version__ = "0.1.0"
+
 if TYPE_CHECKING:
-    from lightning_dp.accounting import Phase, PrivacyReport
+    from lightning_dp.accounting import Accountant, Phase, PrivacyReport
     from lightning_dp.accounting.dataset_ledger import DatasetLedger
     from lightning_dp.adam import DPAdam
     from lightning_dp.auditing import AuditResult, audit
@@ -14,16 +16,21 @@ if TYPE_CHECKING:
         AdaptiveClipping,
         AugmentationMultiplicity,
         AutomaticClipping,
+        ClippingRule,
+        GradientDiagnostics,
         InitialClipNorm,
         LayerNoise,
         NoiseDecay,
+        NoiseSchedule,
         PerSampleGradients,
         PrivacyBudget,
+        PrivacyCallback,
     )
-    from lightning_dp.callbacks.gradient_diagnostics import GradientDiagnostics
+    from lightning_dp.core import Draft, Policy
     from lightning_dp.data.privacy_units import PrivacyUnits
     from lightning_dp.engine import fix_model, register_rule
     from lightning_dp.errors import PrivacyError
+    from lightning_dp.loop.plain import PrivateLoop
     from lightning_dp.metrics.callback import PrivateMetric
     from lightning_dp.planner.forecast import Forecast
     from lightning_dp.planner.solve import plan
@@ -40,27 +47,34 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that it loads torch only if it needs it.
 _HOMES = {
+    "Accountant": "accounting",
     "AdaptiveClipping": "callbacks",
     "AuditResult": "auditing",
     "AugmentationMultiplicity": "callbacks",
     "AutomaticClipping": "callbacks",
+    "ClippingRule": "callbacks",
     "DPAdam": "adam",
     "DPStrategy": "strategy",
     "DatasetLedger": "accounting.dataset_ledger",
     "DistributedDPStrategy": "strategy",
+    "Draft": "core",
     "Forecast": "planner.forecast",
-    "GradientDiagnostics": "callbacks.gradient_diagnostics",
+    "GradientDiagnostics": "callbacks",
     "InitialClipNorm": "callbacks",
     "LayerNoise": "callbacks",
     "LearningRate": "tuning.learning_rate",
     "NoiseDecay": "callbacks",
+    "NoiseSchedule": "callbacks",
     "NoisedStatistic": "summaries.statistics",
     "PerSampleGradients": "callbacks",
     "Phase": "accounting",
+    "Policy": "core",
     "PrivacyBudget": "callbacks",
+    "PrivacyCallback": "callbacks",
     "PrivacyError": "errors",
     "PrivacyReport": "accounting",
     "PrivacyUnits": "data.privacy_units",
+    "PrivateLoop": "loop.plain",
     "PrivateMetric": "metrics.callback",
     "SummaryPlan": "summaries.summary_plan",
     "SummaryReport": "summaries.buckets",
@@ -81,27 +95,34 @@ _HOMES = {
     "tune": "tuning.tune_module",
 }
 __all__ = [
+    "Accountant",
     "AdaptiveClipping",
     "AuditResult",
     "AugmentationMultiplicity",
     "AutomaticClipping",
+    "ClippingRule",
     "DPAdam",
     "DPStrategy",
     "DatasetLedger",
     "DistributedDPStrategy",
+    "Draft",
     "Forecast",
     "GradientDiagnostics",
     "InitialClipNorm",
     "LayerNoise",
     "LearningRate",
     "NoiseDecay",
+    "NoiseSchedule",
     "NoisedStatistic",
     "PerSampleGradients",
     "Phase",
+    "Policy",
     "PrivacyBudget",
+    "PrivacyCallback",
     "PrivacyError",
     "PrivacyReport",
     "PrivacyUnits",
+    "PrivateLoop",
     "PrivateMetric",
     "SummaryPlan",
     "SummaryReport",

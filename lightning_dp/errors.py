@@ -70,3 +70,16 @@ def suggests_arguments(init: Callable[P, None]) -> Callable[P, None]:
         init(*args, **kwargs)
 
     return checked
+
+
+def refuse_if(condition: object, message: str) -> None:
+    if condition:
+        raise PrivacyError(message)
+
+
+def repr_of_call(instance: object) -> str:
+    """The call that would make the object again. It must keep its constructor's arguments as attributes."""
+    parameters = inspect.signature(type(instance)).parameters.values()
+    values = ((p, getattr(instance, p.name, p.default)) for p in parameters)
+    chosen = (f"{p.name}={value!r}" for p, value in values if repr(value) != repr(p.default))
+    return f"{type(instance).__name__}({', '.join(chosen)})"

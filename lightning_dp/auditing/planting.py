@@ -1,28 +1,25 @@
 """Puts canaries among the units that the real sampler draws from, and hands their loss to the real engine."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from lightning.pytorch import Trainer
+from torch import Tensor
 
-from lightning_dp._compat import lightning_internals
 from lightning_dp.auditing.canaries import CanaryLayers, CanaryRow
-from lightning_dp.callbacks import PerSampleGradients
+from lightning_dp.core.clip_norms import ClipNorms
+from lightning_dp.core.processes import Processes
 from lightning_dp.data.loader import PhysicalBatch, PoissonLoader
 from lightning_dp.data.population import Population
 from lightning_dp.data.rows import Rows
 from lightning_dp.engine import Examples
-from lightning_dp.engine.engine import Engine, Step
 from lightning_dp.errors import PrivacyError
 from lightning_dp.strategy.base import PrivateStrategy
-from lightning_dp.strategy.clip_norms import ClipNorms
-from lightning_dp.strategy.settings import Record
+from lightning_dp.strategy.lightning_step import LightningStep
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,17 +46,18 @@ class _RowsWithCanaries(Rows):
 class _CanaryLoader(PoissonLoader):
     """The batch grows with the population, so that the sample rate and the steps in an epoch stay as they were."""
 
-    def __init__(self, original: Any, module: LightningModule, record: Record, included: np.ndarray, room: int) -> None:
+    def __init__(self, original: Any, processes: Processes, views: int, included: np.ndarray, room: int) -> None:
         own = Population.of(original)
         batch_size = -(-own.batch_size * (own.size + room) // own.size)
         size = -(-own.size * batch_size // own.batch_size)
-        super().__init__(DataLoader(range(size), batch_size), module, record)  # type: ignore[arg-type]
-        self._original, self._own = original, own
+        self._own = own
         self._own_rows = own.size if own.starts is None else int(own.starts[-1])
         rows = _RowsWithCanaries(**vars(own.rows), own_rows=self._own_rows, included=included)
         added_ends = self._own_rows + np.arange(1, size - own.size + 1)
         starts = None if own.starts is None else np.append(own.starts, added_ends)
-        self.population = replace(own, rows=rows, size=size, batch_size=batch_size, starts=starts)
+        super().__init__(
+            original, processes, views, replace(own, rows=rows, size=size, batch_size=batch_size, starts=starts)
+        )
 
     @property
     def rows_in_a_batch(self) -> int:
@@ -83,9 +81,9 @@ class _CanaryLoader(PoissonLoader):
 class _SharedClipNorms(ClipNorms):
     """Assigns the canary layers to the model's groups of parameters, whose clip norms and shares stay as they were."""
 
-    def __init__(self, trainer: Trainer, max_grad_norm: float, record: Record, layers: CanaryLayers) -> None:
+    def __init__(self, layers: CanaryLayers, *arguments: Any) -> None:
         self._places = {parameter: place for place, layer in enumerate(layers) for parameter in layer.parameters()}
-        super().__init__(trainer, max_grad_norm, record)
+        super().__init__(*arguments)
 
     def _sizes(self, parameters: list[Tensor]) -> tuple[Counter[str], list[str]]:
         own = [parameter for parameter in parameters if parameter not in self._places]
@@ -106,35 +104,32 @@ class Planting(PrivateStrategy):
     room: int
     layers: CanaryLayers
 
-    def process_dataloader(self, dataloader: object) -> object:
-        if not lightning_internals.is_processing_train_loader():
-            return super().process_dataloader(dataloader)
-        original = lightning_internals.train_loader_before_sampler_injection()
-        self._use(_CanaryLoader(original, self._trainer.lightning_module, self.record, self.included, self.room))
-        return self._loader
+    def _poisson_loader(self, original: Any, views: int) -> PoissonLoader:
+        return _CanaryLoader(original, self, views, self.included, self.room)
+
+    def _user_step(self) -> LightningStep:
+        return _StepWithCanaries(self._trainer, super()._user_step().function, self.layers)
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        assert self._fit is not None
-        self._fit.clip_norms = _SharedClipNorms(self._trainer, self.settings.max_grad_norm, self.record, self.layers)
+        assert self.fit is not None
+        policy, model, optimizer = self.policy(self._trainer), self.lightning_module, self.optimizers[0]
+        self.fit.training.step.clip_norms = _SharedClipNorms(self.layers, policy, self.record, model, optimizer)
 
     def layer_shares(self) -> np.ndarray:
         """Each one's part of its group's share of the release. The user's settings decide it, and no data."""
-        assert self._fit is not None
-        shares = self._fit.clip_norms.shares.cpu().numpy()
+        assert self.fit is not None
+        shares = self.fit.training.step.clip_norms.shares.cpu().numpy()
         groups = np.arange(len(self.layers)) % len(shares)
         return shares[groups] / np.bincount(groups)[groups]
 
 
-class CanaryGradients(PerSampleGradients):
-    """The user's engine, whose step also knows a canary's loss."""
+class _StepWithCanaries(LightningStep):
+    """The user's step, which also knows a canary's loss."""
 
-    def __init__(self, own: PerSampleGradients, layers: CanaryLayers) -> None:
-        super().__init__(own.mode)
-        self._own, self._layers = own, layers
+    def __init__(self, trainer: Trainer, training_step: Callable[..., Any], layers: CanaryLayers) -> None:
+        super().__init__(trainer, training_step)
+        self._layers = layers
 
-    def engine(self, model: nn.Module, step: Step) -> Engine:
-        def either_step(batch: Any, is_mapped: bool) -> Any:
-            return self._layers(batch) if type(batch) is CanaryRow else step(batch, is_mapped)
-
-        return self._own.engine(model, either_step)
+    def run(self, batch: Any, is_mapped: bool) -> Any:
+        return self._layers(batch) if type(batch) is CanaryRow else super().run(batch, is_mapped)

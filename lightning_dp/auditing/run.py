@@ -12,11 +12,11 @@ from lightning_dp.auditing import trial
 from lightning_dp.auditing.attack import Attack
 from lightning_dp.auditing.bounds import CONFIDENCE, Guesses, assumption_free_lower_bound, lower_bound
 from lightning_dp.auditing.canaries import CanaryLayer, CanaryLayers
-from lightning_dp.auditing.planting import CanaryGradients, Planting
+from lightning_dp.auditing.planting import Planting
 from lightning_dp.auditing.result import AuditResult
-from lightning_dp.callbacks import AdaptiveClipping, InitialClipNorm, LayerNoise, PerSampleGradients
+from lightning_dp.core import Policy
+from lightning_dp.core.parameter_groups import REST
 from lightning_dp.errors import PrivacyError, require_integer
-from lightning_dp.strategy.parameter_groups import REST, group_names
 
 _CANARY_RANGE = (100, 100_000)
 _LEAST_LAYERS = 4
@@ -57,17 +57,15 @@ def audit(
     strategy = trial.planting_strategy(trainer)
     model, callbacks = trial.copies(trainer, model)
     game = _Game(strategy, canaries)
-    engine = next((c for c in callbacks if isinstance(c, PerSampleGradients)), PerSampleGradients())
-    callbacks = [game, CanaryGradients(engine, game.layers), *(c for c in callbacks if c is not engine)]
+    callbacks = [game, *callbacks]
     with tempfile.TemporaryDirectory() as folder:
         trial.trainer_like(trainer, strategy, callbacks, folder).fit(model, train_dataloaders, datamodule=datamodule)
     return game.result()
 
 
-def _units_per_canary(trainer: Trainer) -> float:
+def _units_per_canary(policy: Policy) -> float:
     """Included canaries are always clipped, and would drive a learnt clip norm up. Blanks, with a margin, undo that."""
-    adaptive, initial = AdaptiveClipping.of(trainer), InitialClipNorm.of(trainer)
-    quantile = max(adaptive.tracking.quantile if adaptive else 0, initial.search.quantile if initial else 0)
+    quantile = max(one.quantile if one else 0 for one in (policy.adaptive_clipping, policy.initial_clip_norm))
     return min(max(1, 0.55 / (1 - quantile)), _MOST_UNITS_PER_CANARY)
 
 
@@ -82,11 +80,12 @@ class _Game(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         strategy = self._strategy
         strategy.included = strategy.broadcast(strategy.settings.random("canaries").uniform(self._canaries) <= 0.5)
-        strategy.room = math.ceil(_units_per_canary(trainer) * self._canaries)
+        strategy.room = math.ceil(_units_per_canary(strategy.policy(trainer)) * self._canaries)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The optimizer is made by now, so it never moves the canaries' weights."""
-        names = group_names(trainer, layers.groups) if (layers := LayerNoise.of(trainer)) else {}
+        grouping = self._strategy.policy(trainer).grouping
+        names = grouping.names(pl_module, trainer.optimizers[0]) if grouping else {}
         groups = {names.get(parameter, REST) for parameter in pl_module.parameters()}
         self.layers.extend(CanaryLayer(self._canaries) for _ in range(max(_LEAST_LAYERS, len(groups))))
         is_double = any(parameter.dtype is torch.float64 for parameter in pl_module.parameters())

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from lightning_dp._compat import lightning_internals
 from lightning_dp._compat.patching import replaced
-from lightning_dp.accounting import Request
 from lightning_dp.auditing.planting import Planting
 from lightning_dp.callbacks import PrivacyBudget
-from lightning_dp.callbacks.base import PrivacyCallback, RepeatedRelease
+from lightning_dp.callbacks.base import PrivacyCallback
+from lightning_dp.core import Draft, Policy, Settings
 from lightning_dp.errors import PrivacyError
 from lightning_dp.strategy import DistributedDPStrategy, DPStrategy
 from lightning_dp.strategy.base import PrivateStrategy
@@ -36,11 +36,15 @@ _KEPT_OPTIONS = (
 _NO_CLIPPING = 1e18
 
 
-class _Unreleased(RepeatedRelease):
-    """Takes a release's share of the budget, and makes none."""
+class _Unreleased(PrivacyCallback):
+    """Takes the share of the budget that another callback's releases would, and makes none."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, callback: Any) -> None:
+        self._requests = Policy.of(Settings(), [callback]).requests
+
+    def configure_privacy(self, draft: Draft) -> None:
+        for request in self._requests:
+            draft.request(request)
 
 
 def copies(trainer: Trainer, model: LightningModule) -> tuple[LightningModule, list[Callback]]:
@@ -49,7 +53,7 @@ def copies(trainer: Trainer, model: LightningModule) -> tuple[LightningModule, l
     # As in Lightning, the model's callbacks replace the Trainer's of the same type.
     given = [c for c in lightning_internals.callbacks(trainer) if type(c) not in map(type, own)]
     kept: list[Callback] = [callback for callback in (*given, *own) if isinstance(callback, _KEPT_CALLBACKS)]
-    kept = [_Unreleased(c.request) if isinstance(c, RepeatedRelease) else c for c in kept]
+    kept = [_Unreleased(c) if Policy.of(Settings(), [c]).requests else c for c in kept]
     memo: dict[int, Any] = {id(trainer): None}
     for module in model.modules():  # `weight_norm` leaves a computed weight, which torch will not copy
         computed = (value for value in vars(module).values() if isinstance(value, Tensor) and not value.is_leaf)

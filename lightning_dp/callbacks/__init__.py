@@ -1,21 +1,29 @@
-"""The callbacks. They set policy, which the strategy reads before step 1."""
+"""The callbacks. Each adds its part of the run's policy in `configure_privacy`."""
 
-from lightning_dp.callbacks.adaptive_clipping import AdaptiveClipping
-from lightning_dp.callbacks.augmentation_multiplicity import AugmentationMultiplicity
-from lightning_dp.callbacks.automatic_clipping import AutomaticClipping
-from lightning_dp.callbacks.initial_clip_norm import InitialClipNorm
-from lightning_dp.callbacks.layer_noise import LayerNoise
-from lightning_dp.callbacks.noise_decay import NoiseDecay
-from lightning_dp.callbacks.per_sample_gradients import PerSampleGradients
+from lightning_dp.callbacks.base import PrivacyCallback
+from lightning_dp.callbacks.clipping import (
+    AdaptiveClipping,
+    AutomaticClipping,
+    ClippingRule,
+    InitialClipNorm,
+    LayerNoise,
+)
+from lightning_dp.callbacks.gradient_diagnostics import GradientDiagnostics
+from lightning_dp.callbacks.gradients import AugmentationMultiplicity, PerSampleGradients
+from lightning_dp.callbacks.noise_schedules import NoiseDecay, NoiseSchedule
 from lightning_dp.callbacks.privacy_budget import PrivacyBudget
 
 __all__ = [
     "AdaptiveClipping",
     "AugmentationMultiplicity",
     "AutomaticClipping",
+    "ClippingRule",
+    "GradientDiagnostics",
     "InitialClipNorm",
     "LayerNoise",
     "NoiseDecay",
+    "NoiseSchedule",
     "PerSampleGradients",
     "PrivacyBudget",
+    "PrivacyCallback",
 ]

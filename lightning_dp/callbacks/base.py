@@ -1,19 +1,52 @@
-"""What the privacy callbacks have in common."""
+"""The base class of the privacy callbacks, with the one hook through which each adds its policy."""
 
-from typing import Self
+from typing import Protocol
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_dp.accounting import Request
-from lightning_dp.errors import PrivacyError
+from lightning_dp.core import Draft
+from lightning_dp.errors import PrivacyError, repr_of_call
+
+
+class RunningFit(Protocol):
+    """What a callback can ask of the fit that is under way."""
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the plan has no step left."""
+
+    def figures(self) -> dict[str, float]:
+        """The values of `privacy/*`."""
+
+    def halt(self) -> None:
+        """End the fit after this batch, whatever `min_epochs` says."""
 
 
 class Private:
     """Marks the strategies that read privacy callbacks."""
 
+    fit: RunningFit | None
+
 
 class PrivacyCallback(Callback):
-    """Sets policy for a private strategy. It never touches gradients, noise or the ledger."""
+    """Subclass it to package choices about privacy. It refuses to run without a private strategy.
+
+    A callback only chooses. The core samples, clips, adds the noise and keeps the ledger, so no choice can make the
+    reported ε untrue.
+
+    Example:
+        ```python
+        class HalvedNoise(PrivacyCallback):
+            def configure_privacy(self, draft):
+                draft.set(schedule=lambda step, steps: 1.0 if step < steps / 2 else 0.5)
+        ```
+    """
+
+    def __repr__(self) -> str:
+        return repr_of_call(self)
+
+    def configure_privacy(self, draft: Draft) -> None:
+        """Add this callback's choices to the run's policy. It may be called several times before step 1."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and not isinstance(trainer.strategy, Private):
@@ -22,16 +55,3 @@ class PrivacyCallback(Callback):
                 "be private. Write `Trainer(strategy=lightning_dp.DPStrategy(), ...)`, or `DistributedDPStrategy()` "
                 "for several devices. Sharded strategies such as FSDP and DeepSpeed are not supported."
             )
-
-    @classmethod
-    def of(cls, trainer: Trainer) -> Self | None:
-        found = [callback for callback in trainer.callbacks if isinstance(callback, cls)]  # type: ignore[attr-defined]
-        if len(found) > 1:
-            raise PrivacyError(f"The Trainer has {len(found)} `{cls.__name__}` callbacks. Keep one.")
-        return found[0] if found else None
-
-
-class RepeatedRelease(PrivacyCallback):
-    """Its `request` is planned into the run's ε. It then releases through `strategy.is_due` and `release_sum`."""
-
-    request: Request

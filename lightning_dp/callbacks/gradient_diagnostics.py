@@ -24,6 +24,11 @@ class GradientDiagnostics(PrivacyCallback):
 
     Args:
         max_layers: The most layers to log. A deeper model is logged in blocks. With 0, only the whole model is.
+
+    Example:
+        ```python
+        L.Trainer(max_epochs=20, strategy=DPStrategy(), callbacks=[PrivacyBudget(3.0), GradientDiagnostics()])
+        ```
     """
 
     @suggests_arguments

@@ -1,3 +1,5 @@
+"""The callback that sets a run's budget, shows what is left of it, and halts training when it is spent."""
+
 import math
 import os
 from typing import Any
@@ -5,12 +7,13 @@ from typing import Any
 from lightning_dp.accounting import Budget, Phase
 from lightning_dp.accounting.budget import as_phases
 from lightning_dp.accounting.dataset_ledger import DatasetLedger
-from lightning_dp.callbacks.base import PrivacyCallback
+from lightning_dp.callbacks.monitor import PrivacyMonitor
+from lightning_dp.core import Draft
 from lightning_dp.errors import PrivacyError, suggests_arguments
 
 
-class PrivacyBudget(PrivacyCallback):
-    """The most that a run may spend.
+class PrivacyBudget(PrivacyMonitor):
+    """The most that a run may spend. It logs `privacy/epsilon` and the like at the end of each epoch.
 
     With no `noise_multiplier` on the strategy, σ is calibrated so that the whole run spends this budget. With one,
     training halts before the step that would overspend.
@@ -22,6 +25,11 @@ class PrivacyBudget(PrivacyCallback):
         phases: Parts of training that each have their own ε, epochs and σ. Each is a `Phase`, a dict of its
             arguments or a pair (epsilon, epochs). Training ends with the last.
         ledger: The file of a `DatasetLedger`, which is charged before step 1.
+
+    Example:
+        ```python
+        L.Trainer(max_epochs=20, strategy=DPStrategy(), callbacks=[PrivacyBudget(epsilon=3.0, delta=1e-5)])
+        ```
     """
 
     @suggests_arguments
@@ -38,5 +46,13 @@ class PrivacyBudget(PrivacyCallback):
             if not parts:
                 raise PrivacyError("`PrivacyBudget` needs the `epsilon` that this run may spend, or `phases`.")
             epsilon = math.fsum(phase.epsilon for phase in parts) / Budget(1.0, reserve=reserve).spendable
-        self.budget = Budget(epsilon, delta, reserve, parts)
+        self.epsilon, self.delta, self.reserve, self.phases = epsilon, delta, reserve, list(parts) or None
         self.ledger = ledger if ledger is None or isinstance(ledger, DatasetLedger) else DatasetLedger(ledger)
+        self.configure_privacy(Draft())  # This checks the arguments.
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.epsilon, self.delta, self.reserve, tuple(self.phases or ()))
+
+    def configure_privacy(self, draft: Draft) -> None:
+        draft.set(budget=self.budget, dataset_ledger=self.ledger.path if self.ledger else None)

@@ -1,4 +1,4 @@
-"""A quantile of the gradient norms, found by bisection on noised counts."""
+"""A quantile of the gradient norms, found from noised counts: once by bisection, or step by step."""
 
 import math
 from dataclasses import dataclass
@@ -6,12 +6,33 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_dp.accounting import Receipt
+from lightning_dp.core.processes import Processes
 from lightning_dp.core.randomness import SecretRandom
-from lightning_dp.core.release import Processes, release_sum
-from lightning_dp.errors import PrivacyError
+from lightning_dp.core.release import release_sum
+from lightning_dp.errors import PrivacyError, require_number
 
 # From 2⁻¹⁶ to 2¹⁶, to within 4.4%.
 _OCTAVES, _ROUNDS = 16, 8
+_CLIP_NORM_RANGE = (1e-12, 1e12)
+
+
+@dataclass(frozen=True)
+class QuantileTracking:
+    """Moves the clip norm towards a quantile of the gradient norms (Andrew et al., arXiv 1905.03871)."""
+
+    quantile: float
+    learning_rate: float
+    budget_share: float
+
+    def __post_init__(self) -> None:
+        require_number("quantile", self.quantile, above=0, below=1)
+        require_number("learning_rate", self.learning_rate, above=0)
+        require_number("budget_share", self.budget_share, above=0, below=1)
+
+    def next_clip_norm(self, clip_norm: Tensor, unclipped_fraction: Tensor) -> Tensor:
+        change = torch.exp(self.learning_rate * (self.quantile - unclipped_fraction))
+        return (clip_norm * change).clamp(*_CLIP_NORM_RANGE)
 
 
 @dataclass(frozen=True)
@@ -20,6 +41,10 @@ class QuantileSearch:
 
     quantile: float
     budget_share: float
+
+    def __post_init__(self) -> None:
+        require_number("quantile", self.quantile, above=0, below=1)
+        require_number("budget_share", self.budget_share, above=0, below=1)
 
     def refuse_if_swamped(self, sigma: float, units: int, groups: int) -> None:
         shortfall = 3 * self._count_std(sigma, groups) / (self._tail * units)
@@ -36,13 +61,13 @@ class QuantileSearch:
         return min(1.0, max(10 * self._count_std(sigma, groups) / self._tail, (2.5 / self._tail) ** 2, 2000) / units)
 
     def release(
-        self, norms: Tensor, expected_size: float, sigma: float, random: SecretRandom, processes: Processes
+        self, norms: Tensor, expected_size: float, receipt: Receipt, random: SecretRandom, processes: Processes
     ) -> Tensor:
-        """For each group, from this process's `norms` of shape [group, example]. The caller has booked σ."""
+        """For each group, from this process's `norms` of shape [group, example]."""
         norms, octaves = norms.cpu().double(), torch.zeros(len(norms), dtype=torch.float64)
-        for halvings in range(1, _ROUNDS + 1):
+        for halvings, part in enumerate(receipt.split(_ROUNDS), 1):
             centred = ((norms <= 2 ** octaves[:, None]).double() - 0.5).sum(1)
-            below = 0.5 + release_sum(centred, self._count_std(sigma, len(norms)), random, processes) / expected_size
+            below = 0.5 + release_sum(centred, math.sqrt(len(norms)) / 2, part, random, processes) / expected_size
             octaves += (self.quantile - below).sign() * _OCTAVES / 2**halvings
         # A layer can start with no gradient at all, as half of LoRA does.
         return (2**octaves).clamp(min=2 ** octaves.max() / 100)

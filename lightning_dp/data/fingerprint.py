@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_dp.data.population import Population
@@ -41,15 +40,15 @@ def alike(first: Fingerprint, second: Fingerprint) -> bool:
 class StableOrder:
     """Cyclic sampling keeps a position's turns apart. That keeps a unit's apart only while the unit stays in place."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._epoch = trainer, -1
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._epoch = device, -1
         self._first: Fingerprint | None = None
 
-    def refuse_if_changed(self, population: Population) -> None:
+    def refuse_if_changed(self, population: Population, epoch: int) -> None:
         """It looks once in each epoch."""
-        if self._epoch == self._trainer.current_epoch:
+        if self._epoch == epoch:
             return
-        self._epoch, device = self._trainer.current_epoch, self._trainer.strategy.root_device
+        self._epoch, device = epoch, self._device
         if self._first is None:
             self._first = fingerprint(population, device)
         elif not alike(self._first, _sample(population, device)):

@@ -1,8 +1,4 @@
-"""Poisson batches from the user's DataLoader.
-
-Lightning's loop is handed tickets, not data. The strategy draws a batch when it takes a step, so the sample never
-reaches a hook, a worker that reads ahead books nothing, and a large batch is in memory one physical batch at a time.
-"""
+"""Poisson batches from the user's DataLoader. A large one is in memory one physical batch at a time."""
 
 import copy
 import itertools
@@ -10,22 +6,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_dp._compat.lightning_internals import spare_from_batch_hook
-from lightning_dp.callbacks import AugmentationMultiplicity
 from lightning_dp.core import Sampler, SecretRandom
+from lightning_dp.core.processes import Processes
 from lightning_dp.data.population import Population
 from lightning_dp.data.rows import Rows
 from lightning_dp.engine.engine import Group
 from lightning_dp.engine.units import SpreadUnit, Units
-from lightning_dp.errors import PrivacyError
-from lightning_dp.strategy.settings import Record
 
 _WORKER_OPTIONS = (
     "num_workers",
@@ -37,21 +29,10 @@ _WORKER_OPTIONS = (
 )
 
 
-class Ticket:
-    """Stands for one batch of a `PoissonLoader`."""
-
-    def __init__(self, loader: "PoissonLoader") -> None:
-        self.loader = loader
-
-    def __getitem__(self, key: Any) -> NoReturn:
-        raise PrivacyError(
-            "`trainer.train_dataloader` yields no data in private training, since ε does not cover what is read "
-            "outside `training_step`. For a statistic of the training data, use `lightning_dp.private_mean`."
-        )
-
-
 @dataclass(frozen=True)
 class PhysicalBatch:
+    """The part of a sample that is in memory at once."""
+
     groups: list[Group]
     size: int
     #: The same rows as an ordinary batch, only if raw metrics are logged.
@@ -62,7 +43,9 @@ class PhysicalBatch:
         return replace(self, groups=[examples.map_tensors(torch.Tensor.pin_memory) for examples in self.groups])
 
 
-class _Request(NamedTuple):
+class _Fetch(NamedTuple):
+    """The rows of one physical batch."""
+
     positions: np.ndarray
     #: How many of the rows each unit has, unless every unit is one row.
     sizes: np.ndarray | None
@@ -70,6 +53,8 @@ class _Request(NamedTuple):
 
 
 class _Fetcher(Dataset):
+    """Turns a `_Fetch` into a `PhysicalBatch`, in a worker or in this process."""
+
     def __init__(self, rows: Rows, limit: int | None, with_plain: bool, pin_memory: bool) -> None:
         self.rows, self.limit, self.with_plain, self.pin = rows, limit, with_plain, pin_memory
 
@@ -94,16 +79,16 @@ def _evenly(positions: np.ndarray, limit: int | None) -> list[np.ndarray]:
     return np.array_split(positions, math.ceil(len(positions) / limit)) if limit and len(positions) else [positions]
 
 
-def _physical_batches(positions: np.ndarray, sizes: np.ndarray | None, limit: int | None) -> list[_Request]:
+def _physical_batches(positions: np.ndarray, sizes: np.ndarray | None, limit: int | None) -> list[_Fetch]:
     """At most `limit` rows in each, except that a unit stays whole."""
     if sizes is None:
-        return [_Request(part, None) for part in _evenly(positions, limit)]
+        return [_Fetch(part, None) for part in _evenly(positions, limit)]
     if not limit or len(positions) <= limit:
-        return [_Request(positions, sizes)]
+        return [_Fetch(positions, sizes)]
     starts, first, requests = np.concatenate([[0], np.cumsum(sizes)]), 0, []
     while first < len(sizes):
         end = max(first + 1, int(np.searchsorted(starts, starts[first] + limit, side="right")) - 1)
-        requests.append(_Request(positions[starts[first] : starts[end]], sizes[first:end]))
+        requests.append(_Fetch(positions[starts[first] : starts[end]], sizes[first:end]))
         first = end
     return requests
 
@@ -120,18 +105,21 @@ def _unchanged(batch: PhysicalBatch) -> PhysicalBatch:
 
 
 class PoissonLoader:
-    def __init__(self, original: Any, module: LightningModule, record: Record) -> None:
-        trainer, ledger = module.trainer, record.ledger
-        self.population = Population.of(original)
-        self.accumulation = trainer.accumulate_grad_batches
-        self.process_batch_size = self.population.batch_size * self.accumulation
-        self.logical_batch_size = self.process_batch_size * trainer.world_size
-        if ledger.plan and ledger.steps and record.process_batch_size == self.process_batch_size:
-            # On another number of processes, the sample rate stays and each one's share changes.
-            self.logical_batch_size = ledger.plan.batch_size
-        self._original, self._module = original, module
-        self._shard = range(trainer.global_rank, self.population.size, trainer.world_size)
-        self._views = multiplicity.views if (multiplicity := AugmentationMultiplicity.of(trainer)) else 1
+    """Fetches the units that a sampler draws, with the dataset, collate function and workers of the user's loader.
+
+    Args:
+        original: The user's loader.
+        processes: Each samples its own share of the units.
+        views: How many times each sampled row is fetched.
+        population: By default that of `original`.
+    """
+
+    def __init__(
+        self, original: Any, processes: Processes, views: int = 1, population: Population | None = None
+    ) -> None:
+        self.original, self.population, self._views = original, population or Population.of(original), views
+        self._shard = range(processes.global_rank, self.population.size, processes.world_size)
+        self._pins_memory = processes.root_device.type == "cuda"
         self._stream: Iterator[PhysicalBatch] | None = None
         self._next: tuple[Sampler, int] | None = None
 
@@ -148,30 +136,13 @@ class PoissonLoader:
             return population.batch_size
         return population.batch_size * math.ceil(population.starts[-1] / population.size)
 
-    @property
-    def exceeds_own_batches(self) -> bool:
-        """Whether this process's share of a step is more than one batch of the user's loader."""
-        return self.logical_batch_size * self._views > self.population.batch_size * self._shard.step
+    def exceeds_own_batches(self, batch_size: int) -> bool:
+        """Whether this process's share of a step of that size is more than one batch of the user's loader."""
+        return batch_size * self._views > self.population.batch_size * self._shard.step
 
-    def __getattr__(self, name: str) -> Any:
-        """User code reads `trainer.train_dataloader.dataset` and the like."""
-        if name.startswith("_") or name in ("state_dict", "load_state_dict"):
-            raise AttributeError(name)
-        return getattr(self._original, name)
-
-    def __len__(self) -> int:
-        return math.ceil(self.population.size / self.logical_batch_size) * self.accumulation
-
-    def __iter__(self) -> Iterator[Ticket]:
-        if not self._original.persistent_workers:
-            self.close()  # new workers see what the last epoch changed in the dataset
-        return self._tickets()
-
-    def _tickets(self) -> Iterator[Ticket]:
-        ticket = Ticket(self)
-        for _ in range(len(self)):
-            spare_from_batch_hook(self._module, ticket)
-            yield ticket
+    def start_epoch(self) -> None:
+        if not self.original.persistent_workers:
+            self.close()  # New workers see what the last epoch changed in the dataset.
 
     def draw(self, sampler: Sampler, step: int, physical_size: int | None, with_plain: bool) -> Iterator[PhysicalBatch]:
         """One Poisson sample, in physical batches. An empty sample is one empty batch."""
@@ -203,19 +174,19 @@ class PoissonLoader:
     def close(self) -> None:
         self._stream = None
 
-    def _requests(self, sampler: Sampler, first_step: int, limit: int | None) -> Iterator[_Request]:
+    def _requests(self, sampler: Sampler, first_step: int, limit: int | None) -> Iterator[_Fetch]:
         for step in itertools.count(first_step):
             units = sampler.sample(step) * self._shard.step + self._shard.start
             *first, last = _physical_batches(*self.population.views(units, sampler.random, self._views), limit)
             yield from first
             yield last._replace(ends_step=True)
 
-    def _open(self, requests: Iterator[_Request], limit: int | None, with_plain: bool) -> Iterator[PhysicalBatch]:
+    def _open(self, requests: Iterator[_Fetch], limit: int | None, with_plain: bool) -> Iterator[PhysicalBatch]:
         rows = self.population.rows
-        if rows.is_in_tensors or not self._original.num_workers:
-            return map(_Fetcher(rows, limit, with_plain, self._module.device.type == "cuda").__getitem__, requests)
-        options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
-        options["worker_init_fn"] = partial(_start_worker, self._original.dataset, options["worker_init_fn"])
+        if rows.is_in_tensors or not self.original.num_workers:
+            return map(_Fetcher(rows, limit, with_plain, self._pins_memory).__getitem__, requests)
+        options = {name: getattr(self.original, name) for name in _WORKER_OPTIONS}
+        options["worker_init_fn"] = partial(_start_worker, self.original.dataset, options["worker_init_fn"])
         fetcher = _Fetcher(rows, limit, with_plain, pin_memory=False)
         options |= {"batch_size": None, "sampler": requests, "collate_fn": _unchanged}
         return iter(DataLoader(fetcher, **options))

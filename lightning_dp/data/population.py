@@ -1,5 +1,6 @@
 """Reads from the user's DataLoader who is trained on. Refuses what cannot be accounted."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -142,3 +143,13 @@ def _trace(dataset: Any, indices: np.ndarray, sources: dict[int, list[np.ndarray
             _trace(part, indices[(start <= indices) & (indices < end)] - start, sources)
     else:
         sources.setdefault(id(dataset), []).append(indices)
+
+
+def nested_datasets(dataset: Any) -> Iterator[Any]:
+    """The dataset, and those that it wraps."""
+    yield dataset
+    for value in getattr(dataset, "__dict__", {}).values():
+        is_several = isinstance(value, list) and value and isinstance(value[0], data.Dataset)
+        for inner in value if is_several else [value]:
+            if isinstance(inner, data.Dataset) and inner is not dataset:
+                yield from nested_datasets(inner)

@@ -1,8 +1,8 @@
 """The clipped sum. Adding or removing one example moves each group of it by at most its `sensitivity`."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ _COVERED = 1.3e-4
 _MOST_DOUBT = 0.05
 # If its terms cancel by more than this factor, any error beyond what is covered has it written out.
 _MOST_CANCELLATION = 100
+# The square of a smaller norm may have underflowed, so no rule may stretch it to C.
+_LEAST_NORM = 1e-12
 _ALIGNMENT = 16
 _SHORT = 1 << 19
 
@@ -58,23 +60,82 @@ class Measured(NamedTuple):
         return cls(parts, scale, _norm(list(parts.values())))
 
 
-class ClippedSum:
-    """Σᵢ gᵢ·min(1, C/‖gᵢ‖) in one flat buffer of at least float32. A non-finite gᵢ counts as zero.
+class Sink(Protocol):
+    """What the engine hands each example's gradient to, once."""
 
-    With `groups`, a number from 0 for each parameter, each group's part of gᵢ is clipped to a C of its own. With a
-    `stability` γ, the factor is C/(‖gᵢ‖ + γ): automatic clipping (Bu et al., arXiv 2206.07136).
+    parameters: list[Tensor]
+
+    def add_batch(self, gradients: list[Gradient], size: int, present: Tensor | None = None) -> None:
+        """Take `size` examples, or those of them that are `present`."""
+
+    def add_example(self, gradient: dict[Tensor, Tensor]) -> None:
+        """Take one example whose gradient is written out."""
+
+
+class GroupNorms:
+    """Measures examples' gradients by group, in at least float32. `groups` numbers each parameter's, from 0."""
+
+    def __init__(self, parameters: list[Tensor], groups: Sequence[int] | None = None) -> None:
+        self.parameters, self.device = parameters, parameters[0].device
+        self.group_of = dict(zip(parameters, groups or [0] * len(parameters), strict=True))
+        self.group_count = max(self.group_of.values()) + 1
+        self._dtype = max((precise_dtype(p.dtype) for p in parameters), key=lambda dtype: dtype.itemsize)
+
+    @property
+    def can_look(self) -> bool:
+        """Whether Python can read a value without waiting for a device."""
+        return self.device.type == "cpu"
+
+    def measured_example(self, gradient: dict[Tensor, Tensor]) -> list[Measured]:
+        """One for each group. If any is not finite, all are empty."""
+        dense = ((p, (p, g.to_dense() if g.is_sparse else g)) for p, g in gradient.items() if g.numel())
+        groups = [Measured.of(dict(group)) for group in self._by_group(dense)]
+        return groups if all(group.norm < math.inf for group in groups) else [Measured({}, 1.0, 0.0)] * len(groups)
+
+    def squared_norms(self, gradients: list[Gradient], size: int) -> tuple[Tensor, Tensor]:
+        """Each [group, example]'s squared norm, and the most by which that of what gets added can exceed it."""
+        norms = [self._total_norms(group, size) for group in self._by_group((g.parameter, g) for g in gradients)]
+        squared, error = map(torch.stack, zip(*norms, strict=True))
+        return squared, error
+
+    def _by_group(self, items: Iterable[tuple[Tensor, Item]]) -> list[list[Item]]:
+        groups: list[list[Item]] = [[] for _ in range(self.group_count)]
+        for parameter, item in items:
+            groups[self.group_of[parameter]].append(item)
+        return groups
+
+    def _total_norms(self, gradients: list[Gradient], size: int) -> tuple[Tensor, Tensor]:
+        zero = torch.zeros(size, dtype=self._dtype, device=self.device)
+        norms = [g.norms for g in gradients if g.norms is not None]
+        norms += [_short_vectors(gradients).norms()] if len(norms) < len(gradients) else []
+        squared = self._total([zero, *(part.squared for part in norms)]).clamp_(min=0)
+        errors = [part.error for part in norms if part.error is not None]
+        if not errors:
+            return squared, zero
+        # The bounds allow for truncation. A CPU rounds to nearest, which is off by half as much.
+        share = 0.5 if self.can_look else 1.0
+        error = self._total(errors).mul_(share)
+        if drifts := [part.drift for part in norms if part.drift is not None]:
+            drift = self._total(drifts).sqrt_().mul_(share * torch.finfo(self._dtype).eps)
+            error += drift * (2 * (squared + error).sqrt_() + drift)
+        return squared, error
+
+    def _total(self, parts: list[Tensor]) -> Tensor:
+        return torch.stack(parts).sum(0).to(self._dtype)
+
+
+class ClippedSum(GroupNorms):
+    """Σᵢ gᵢ·min(1, C/‖gᵢ‖) in one flat buffer, with a C for each group. A non-finite gᵢ counts as zero.
 
     The buffer ends in Σᵢ([‖gᵢ‖ ≤ C] − ½) for each group, for adaptive clipping. All of it is raw: only a release
     may read it.
     """
 
-    def __init__(
-        self, parameters: list[Tensor], groups: Sequence[int] | None = None, stability: float | None = None
-    ) -> None:
-        self.parameters, self._stability = parameters, stability
-        self.group_of = dict(zip(parameters, groups or [0] * len(parameters), strict=True))
-        self._dtype = max((precise_dtype(p.dtype) for p in parameters), key=lambda dtype: dtype.itemsize)
-        self.bound = torch.ones(max(self.group_of.values()) + 1, dtype=self._dtype, device=parameters[0].device)
+    def __init__(self, parameters: list[Tensor], groups: Sequence[int] | None = None) -> None:
+        super().__init__(parameters, groups)
+        self.bound = torch.ones(self.group_count, dtype=self._dtype, device=self.device)
+        #: Gives other factors than min(1, C/‖gᵢ‖), from the norms and C. Each must follow from its own norm alone.
+        self.rule: Callable[[Tensor, Tensor], Tensor] | None = None
         self._allocate()
 
     def _allocate(self) -> None:
@@ -92,11 +153,6 @@ class ClippedSum:
         self._own_users = storage_users(self.flat)
 
     @property
-    def can_look(self) -> bool:
-        """Whether Python can read a value without waiting for a device."""
-        return self.flat.is_cpu
-
-    @property
     def sensitivity(self) -> Tensor:
         return self.bound * (1 + TOLERANCE)
 
@@ -111,7 +167,7 @@ class ClippedSum:
         """Clip and add `size` examples, or those of them that are `present`. Empties `gradients` to free memory."""
         bound = self.bound[:, None]
         squared, error = self.squared_norms(gradients, size)
-        least = bound.square() if self._stability is None else self._stability**2
+        least = bound.square() if self.rule is None else _LEAST_NORM**2
         scale = squared.clamp(min=least)
         # The noise covers small errors. Whatever rounding could hide beyond that is clipped as well.
         error = (error - _COVERED * scale).clamp_(min=0)
@@ -145,27 +201,17 @@ class ClippedSum:
     def add_example(self, gradient: dict[Tensor, Tensor]) -> None:
         """Clip and add one example whose gradient is written out."""
         groups = self.measured_example(gradient)
+        if self.rule is not None:
+            exact = torch.float32 if self.device.type == "mps" else torch.float64
+            norms = torch.tensor([[group.norm * group.scale] for group in groups], dtype=exact, device=self.device)
+            by_rule = self._factors(norms).flatten().tolist()
         for index, (bound, (parts, scale, norm)) in enumerate(zip(self.bound.tolist(), groups, strict=True)):
             is_short = norm * scale <= bound
             self.centred_counts[index] += is_short - 0.5
-            if self._stability is None:
-                factor = scale if is_short else bound / norm
-            else:
-                factor = bound / (norm + self._stability / scale)
+            flat = scale if is_short else bound / norm
+            factor = flat if self.rule is None else by_rule[index] * scale
             for parameter, part in parts.items():
                 self.totals[parameter].add_(part, alpha=factor)
-
-    def measured_example(self, gradient: dict[Tensor, Tensor]) -> list[Measured]:
-        """One for each group. If any is not finite, all are empty."""
-        dense = ((p, (p, g.to_dense() if g.is_sparse else g)) for p, g in gradient.items() if g.numel())
-        groups = [Measured.of(dict(group)) for group in self._by_group(dense)]
-        return groups if all(group.norm < math.inf for group in groups) else [Measured({}, 1.0, 0.0)] * len(groups)
-
-    def squared_norms(self, gradients: list[Gradient], size: int) -> tuple[Tensor, Tensor]:
-        """Each [group, example]'s squared norm, and the most by which that of what gets added can exceed it."""
-        norms = [self._total_norms(group, size) for group in self._by_group((g.parameter, g) for g in gradients)]
-        squared, error = map(torch.stack, zip(*norms, strict=True))
-        return squared, error
 
     def _doubtful(self, gradients: list[Gradient], error: Tensor, scale: Tensor) -> Tensor:
         """The examples that are worth writing out. A long sequence has some error too, but loses little to it."""
@@ -178,15 +224,13 @@ class ClippedSum:
         cancels = (error > 0) & (uncancelled > _MOST_CANCELLATION * scale)
         return (cancels | (error > _MOST_DOUBT * scale)).any(0)
 
-    def _by_group(self, items: Iterable[tuple[Tensor, Item]]) -> list[list[Item]]:
-        groups: list[list[Item]] = [[] for _ in range(len(self.bound))]
-        for parameter, item in items:
-            groups[self.group_of[parameter]].append(item)
-        return groups
-
     def _factors(self, norms: Tensor) -> Tensor:
-        bound = self.bound[:, None]
-        return (bound / norms).clamp_(max=1) if self._stability is None else bound / (norms + self._stability)
+        """For norms of shape [group, example]. Whatever a rule answers, no gradient comes out longer than C."""
+        bound = self.bound[:, None].to(norms.dtype)
+        if self.rule is None:
+            return (bound / norms).clamp_(max=1)
+        most = bound / norms.clamp(min=_LEAST_NORM)
+        return self.rule(norms, bound).nan_to_num(nan=0).clamp(-most, most)
 
     def _add_group(self, gradients: list[Gradient], factors: Factors) -> None:
         if totals := [self.totals[g.parameter] for g in gradients if g.norms is None]:
@@ -197,25 +241,6 @@ class ClippedSum:
             parameter, form, norms = gradients.pop()
             if norms is not None:
                 form.add_to(self.totals[parameter], factors)
-
-    def _total_norms(self, gradients: list[Gradient], size: int) -> tuple[Tensor, Tensor]:
-        zero = self.flat.new_zeros(size)
-        norms = [g.norms for g in gradients if g.norms is not None]
-        norms += [_short_vectors(gradients).norms()] if len(norms) < len(gradients) else []
-        squared = self._total([zero, *(part.squared for part in norms)]).clamp_(min=0)
-        errors = [part.error for part in norms if part.error is not None]
-        if not errors:
-            return squared, zero
-        # The bounds allow for truncation. A CPU rounds to nearest, which is off by half as much.
-        share = 0.5 if self.can_look else 1.0
-        error = self._total(errors).mul_(share)
-        if drifts := [part.drift for part in norms if part.drift is not None]:
-            drift = self._total(drifts).sqrt_().mul_(share * torch.finfo(self._dtype).eps)
-            error += drift * (2 * (squared + error).sqrt_() + drift)
-        return squared, error
-
-    def _total(self, parts: list[Tensor]) -> Tensor:
-        return torch.stack(parts).sum(0).to(self._dtype)
 
 
 def _short_vectors(gradients: list[Gradient]) -> Dense:

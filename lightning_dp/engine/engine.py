@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lightning_dp._compat.torch_internals import has_backward_hooks, mapping, plain_execution, unmapped
 from lightning_dp.engine.branches import Branches, Divergence, PerExample, Randomness
-from lightning_dp.engine.clipping import ClippedSum, Gradient
+from lightning_dp.engine.clipping import ClippedSum, Gradient, Sink
 from lightning_dp.engine.examples import Examples
 from lightning_dp.engine.isolation import Isolation, PassHints, Retry
 from lightning_dp.engine.replay.base import Replay, StepInputs
@@ -65,13 +65,13 @@ class Engine:
     def compile(self, inputs: StepInputs) -> None:
         """From now on, replay passes where the device and the step allow it."""
 
-        def unbranched(examples: Examples, total: ClippedSum) -> list[Gradient]:
+        def unbranched(examples: Examples, total: Sink) -> list[Gradient]:
             return self._gradients(examples, total, Branches(range(examples.size), None, lambda: None))
 
         on_cuda = any(parameter.is_cuda for parameter in self._model.parameters())
         self._replay = (CudaReplay if on_cuda else CpuReplay)(inputs, unbranched)
 
-    def accumulate(self, groups: Iterable[Group], total: ClippedSum, guard: Guard, seed: int | None = None) -> None:
+    def accumulate(self, groups: Iterable[Group], total: Sink, guard: Guard, seed: int | None = None) -> None:
         """Add one logical batch to `total`. `seed` is for Python's and NumPy's draws, and by default a new one."""
         self._guard, self._python_seed = guard, random.getrandbits(63) if seed is None else seed
         for group in groups:
@@ -120,16 +120,16 @@ class Engine:
             spots.append(f"`compile=True` cannot replay steps, because {self._replay.obstacle}.")
         return spots
 
-    def _add_by_replay(self, examples: Examples, total: ClippedSum) -> bool:
-        if not self._replay or self._one_by_one:
+    def _add_by_replay(self, examples: Examples, total: Sink) -> bool:
+        if not self._replay or self._one_by_one or not isinstance(total, ClippedSum):
             return False
         with self._guarded():
             return self._replay.add(examples, total)
 
-    def _add_units(self, units: Units, total: ClippedSum) -> None:
+    def _add_units(self, units: Units, total: Sink) -> None:
         """All in one pass if their rows take one path through the step, and otherwise each unit by itself."""
         if not (self._one_by_one or self._units_branch_at_random):
-            device = total.flat.device
+            device = total.parameters[0].device
             branches = Branches(range(units.rows.size), Randomness(device), self._guard.data_was_read)
             try:
                 with self._guarded():
@@ -146,16 +146,17 @@ class Engine:
         for unit in units.one_by_one():
             self._add_spread_unit(unit, total)
 
-    def _add_spread_unit(self, unit: SpreadUnit, total: ClippedSum) -> None:
-        if self._unit_sum is None or self._unit_sum.parameters is not total.parameters:
-            self._unit_sum = UnitSum(total.parameters)
-        self._unit_sum.restart(total.bound[:1])
+    def _add_spread_unit(self, unit: SpreadUnit, total: Sink) -> None:
+        # If a pass fails, the rows that were added before it must not go into the next unit.
+        unit_sum, self._unit_sum = self._unit_sum, None
+        if unit_sum is None or unit_sum.parameters is not total.parameters:
+            unit_sum = UnitSum(total.parameters)
         for examples in unit.parts:
-            self._add(examples, self._unit_sum)
-        self._unit_sum.flat /= sum(examples.size for examples in unit.parts)
-        total.add_example(self._unit_sum.totals)
+            self._add(examples, unit_sum)
+        unit_sum.hand_mean_to(total, sum(examples.size for examples in unit.parts))
+        self._unit_sum = unit_sum
 
-    def _add(self, examples: Examples, total: ClippedSum) -> None:
+    def _add(self, examples: Examples, total: Sink) -> None:
         # Each entry: examples, the rows of them still to add, and the random state to replay them with.
         work: list[tuple[Examples, Sequence[int], Randomness | None]] = [(examples, range(examples.size), None)]
         while work:
@@ -165,7 +166,7 @@ class Engine:
                 continue
             if randomness:
                 randomness.restore()
-            randomness = randomness or Randomness(total.flat.device)
+            randomness = randomness or Randomness(total.parameters[0].device)
             branches = Branches(rows, randomness, self._guard.data_was_read)
             try:
                 with self._guarded():
@@ -182,7 +183,9 @@ class Engine:
                     self.give_up_mapping(_cause(obstacle))
                 work.append((examples, rows, None))
             else:
-                total.add_batch(gradients, examples.size, _mask(branches.rows, examples.size, total.flat.device))
+                total.add_batch(
+                    gradients, examples.size, _mask(branches.rows, examples.size, total.parameters[0].device)
+                )
                 work += [(examples, branches.postponed, randomness)] if branches.postponed else []
 
     @contextlib.contextmanager
@@ -196,12 +199,12 @@ class Engine:
             self._guard.undo()
 
     def _gradients(
-        self, examples: Examples, total: ClippedSum, branches: Branches, pooling: Pooling | None = None
+        self, examples: Examples, total: Sink, branches: Branches, pooling: Pooling | None = None
     ) -> list[Gradient]:
         """One forward and one backward pass over all examples."""
         with torch.enable_grad(), plain_execution(), mapping(examples.size) as level:
             with unmapped():
-                tape = Tape(total.totals, examples.size, level, self._hints.channels_last, pooling)
+                tape = Tape(dict.fromkeys(total.parameters), examples.size, level, self._hints.channels_last, pooling)
                 # Copies, since user code may write to its batch and a pass may have to be repeated.
                 batch = examples.batch(
                     lambda c: tape.mapped(c.clone()) if isinstance(c, Tensor) else PerExample.of(c, branches)
@@ -218,7 +221,7 @@ class Engine:
         self._hints.written_out.update(dict.fromkeys(tape.computed_weights, "a weight is computed from it"))
         return gradients
 
-    def _add_one_by_one(self, examples: Examples, rows: Sequence[int], total: ClippedSum) -> None:
+    def _add_one_by_one(self, examples: Examples, rows: Sequence[int], total: Sink) -> None:
         self._guard.data_was_read()
         for row in rows:
             try:

@@ -1,15 +1,17 @@
-"""Takes the place of a clipped sum, to collect each example's gradient norm. Only a release may read them."""
+"""Collects each example's gradient norm. Only a release may read them."""
 
 import torch
 from torch import Tensor
 
-from lightning_dp.engine.clipping import ClippedSum, Gradient
+from lightning_dp.engine.clipping import Gradient, GroupNorms
 
 
-class NormSurvey(ClippedSum):
+class NormSurvey(GroupNorms):
+    """A `Sink` that keeps the norms and drops the gradients."""
+
     def __init__(self, parameters: list[Tensor], groups: list[int]) -> None:
         super().__init__(parameters, groups)
-        self._norms = [self.bound.new_zeros(len(self.bound), 0)]
+        self._norms = [torch.zeros(self.group_count, 0, dtype=self._dtype, device=self.device)]
 
     def norms(self) -> Tensor:
         """[group, example]. As in clipping, a non-finite gradient counts as zero."""
@@ -22,4 +24,4 @@ class NormSurvey(ClippedSum):
         gradients.clear()
 
     def add_example(self, gradient: dict[Tensor, Tensor]) -> None:
-        self._norms.append(self.bound.new_tensor([[g.norm * g.scale] for g in self.measured_example(gradient)]))
+        self._norms.append(self._norms[0].new_tensor([[g.norm * g.scale] for g in self.measured_example(gradient)]))

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_dp.engine.arithmetic import ieee_float32
-from lightning_dp.engine.clipping import ClippedSum, Gradient
+from lightning_dp.engine.arithmetic import ieee_float32, precise_dtype
+from lightning_dp.engine.clipping import Gradient, Sink
 from lightning_dp.engine.examples import Examples
 from lightning_dp.engine.forms import Factors, Form, Members, combine
 from lightning_dp.engine.rounding import Norms
@@ -89,12 +89,25 @@ class _Chain(Form):
         return torch.cat([part.written_out() for part in self.parts])
 
 
-class UnitSum(ClippedSum):
-    """Adds up one unit's rows and clips nothing. A non-finite row makes the unit non-finite, as in a single pass."""
+class UnitSum:
+    """A `Sink` that adds up one unit's rows. A non-finite row makes the unit non-finite, as in a single pass."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.parameters = parameters
+        self._dtype = max((precise_dtype(p.dtype) for p in parameters), key=lambda dtype: dtype.itemsize)
+        self.totals = {p: torch.zeros_like(p, dtype=self._dtype) for p in parameters}
+
+    def hand_mean_to(self, sink: Sink, rows: int) -> None:
+        """Then start again from zero."""
+        for total in self.totals.values():
+            total /= rows
+        sink.add_example(self.totals)
+        for total in self.totals.values():
+            total.zero_()
 
     def add_batch(self, gradients: list[Gradient], size: int, present: Tensor | None = None) -> None:
         rows = slice(None) if present is None else present.nonzero()[:, 0]
-        factors = Factors(self.flat.new_ones(size)[rows], all_finite=True)
+        factors = Factors(torch.ones(size, dtype=self._dtype, device=self.parameters[0].device)[rows], all_finite=True)
         with ieee_float32():
             for parameter, form, _ in gradients:
                 form.select(rows).add_to(self.totals[parameter], factors)

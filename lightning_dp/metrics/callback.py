@@ -17,7 +17,8 @@ from torchmetrics import Metric, MetricCollection
 from lightning_dp._compat import lightning_internals
 from lightning_dp._compat.patching import replaced
 from lightning_dp.accounting import Request
-from lightning_dp.callbacks.base import RepeatedRelease
+from lightning_dp.callbacks import PrivacyCallback
+from lightning_dp.core import Draft
 from lightning_dp.data.loader import PoissonLoader
 from lightning_dp.engine.seeding import seeded
 from lightning_dp.errors import PrivacyError, require_choice, suggests_arguments
@@ -42,7 +43,7 @@ _RAW_VALIDATION = (
 )
 
 
-class PrivateMetric(RepeatedRelease):
+class PrivateMetric(PrivacyCallback):
     """Logs metrics with noise and a 95% error bar, as `private_val_accuracy` and `private_val_accuracy_error`.
 
     The counts behind all its metrics are noised in one release, on a schedule that is part of the run's ε.
@@ -60,6 +61,12 @@ class PrivateMetric(RepeatedRelease):
         loss: `loss(module, batch)` gives the loss. By default it is what `validation_step` logs as "val_loss" or the
             like, or else what `training_step` returns in eval mode.
         prefix: Of the logged names. By default "private_val_", or "private_train_".
+
+    Example:
+        ```python
+        accuracy = PrivateMetric(torchmetrics.Accuracy("binary"))
+        L.Trainer(max_epochs=20, strategy=DPStrategy(), callbacks=[PrivacyBudget(3.0), accuracy])
+        ```
     """
 
     @suggests_arguments
@@ -85,7 +92,8 @@ class PrivateMetric(RepeatedRelease):
         for argument, function in (("predict", predict), ("loss", loss)):
             if function is not None and not callable(function):
                 raise PrivacyError(f"`{argument}` must be a function of the module and a batch, but is {function!r}.")
-        self._data = data
+        self.metrics, self.data, self.budget_share, self.every_n_epochs = metrics, data, budget_share, every_n_epochs
+        self.loss_bound, self.predict, self.logits, self.loss, self.prefix = loss_bound, predict, logits, loss, prefix
         if prefix is None:
             prefix = "private_train_" if data == "training" else "private_val_"
         self._formulas = {prefix + name: formula for name, formula in formulas_for(metrics, loss_bound).items()}
@@ -100,6 +108,9 @@ class PrivateMetric(RepeatedRelease):
         self._held_out: PoissonLoader | None = None
         self._monitors: list[Monitor] = []
         self._while_fitting = contextlib.ExitStack()
+
+    def configure_privacy(self, draft: Draft) -> None:
+        draft.request(self.request)
 
     @property
     def state_key(self) -> str:
@@ -121,9 +132,9 @@ class PrivateMetric(RepeatedRelease):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if stage != "fit" or self._data == "training" or not trainer.enable_validation:
+        if stage != "fit" or self.data == "training" or not trainer.enable_validation:
             return
-        if self._data != "validation":
+        if self.data != "validation":
             rank_zero_warn(_RAW_VALIDATION)
         elif not cast(Any, trainer.strategy).settings.log_raw_metrics:
             rank_zero_warn(_VALIDATION_IS_OFF)
@@ -132,8 +143,8 @@ class PrivateMetric(RepeatedRelease):
                 self._while_fitting.enter_context(replaced(trainer, option, value))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._data != "training":
-            self._held_out = held_out_loader(trainer, None if self._data == "validation" else self._data)
+        if self.data != "training":
+            self._held_out = held_out_loader(trainer, None if self.data == "validation" else self.data)
         metrics = [
             callback for callback in lightning_internals.callbacks(trainer) if isinstance(callback, PrivateMetric)
         ]
@@ -213,7 +224,7 @@ class PrivateMetric(RepeatedRelease):
         strategy: Any = trainer.strategy
         random = strategy.settings.random(self.request.name, trainer.global_step, trainer.global_rank)
         if self._held_out is None:
-            loader = cast("PoissonLoader", trainer.train_dataloader)
+            loader = cast(Any, trainer.train_dataloader).poisson
             rows = every_row(loader, random, strategy.settings.max_physical_batch_size)
         else:
             rows = every_row(self._held_out, random, None)

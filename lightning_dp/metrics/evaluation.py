@@ -15,32 +15,32 @@ from torch import Tensor
 
 from lightning_dp._compat.patching import replaced
 from lightning_dp._compat.torch_internals import is_mapped, unwrap
-from lightning_dp.callbacks import PerSampleGradients
-from lightning_dp.engine import ClippedSum, Examples
+from lightning_dp.engine import Engine, Examples
 from lightning_dp.guards.collectives import refusing_collectives
 from lightning_dp.guards.logs.withholding import Withholding
 from lightning_dp.metrics.counts import Outcomes
 from lightning_dp.metrics.predictions import LabelledScores, Reader, by_class
 from lightning_dp.strategy.base import PrivateStrategy
-from lightning_dp.strategy.guarding import guard_for
-from lightning_dp.strategy.user_step import UserStep
+from lightning_dp.strategy.lightning_runner import guard_for
+from lightning_dp.strategy.lightning_step import LightningStep
 
 
 def evaluate(
     trainer: Trainer, rows: Iterable[Examples], reader: Reader, is_held_out: bool, add: Callable[[Outcomes], None]
 ) -> None:
     """Call `add` with the outcome of every row, once. `rows` come from `every_row`."""
-    module, collector = trainer.lightning_module, _Collector(trainer.strategy.root_device, reader.classes, add)
-    user_step = UserStep(trainer, lambda batch: reader.read(module, batch, is_held_out))
+    module, collector = trainer.lightning_module, _OutcomeSink(trainer.strategy.root_device, reader.classes, add)
+    user_step = LightningStep(trainer, lambda batch: reader.read(module, batch, is_held_out))
     user_step.arguments = ()
-    user_step.keeps_first_axis = cast(PrivateStrategy, trainer.strategy).keeps_first_axis
+    strategy = cast(PrivateStrategy, trainer.strategy)
+    user_step.keeps_first_axis = strategy.fit is not None and strategy.fit.runner.step.keeps_first_axis
 
     def step(sized_batch: Any, is_mapped: bool) -> None:
         unit_size, batch = sized_batch
         with torch.no_grad(), trainer.precision_plugin.val_step_context():
             collector.pending = (unit_size, *user_step(batch, is_mapped))
 
-    engine = (PerSampleGradients.of(trainer) or PerSampleGradients()).engine(module, step)
+    engine = Engine(module, step, one_by_one=strategy.policy(trainer).gradient_mode == "one_by_one")
     guard = guard_for(trainer)
     withholding = Withholding(trainer, guard, raw_metrics=False)
     with _as_in_validation(trainer), withholding.during_step(), refusing_collectives(), guard.step():
@@ -48,11 +48,11 @@ def evaluate(
         engine.accumulate(map(user_step.ready, fetched), collector, guard)
 
 
-class _Collector(ClippedSum):
-    """Takes the place of the engine's sum, which is told of each pass that counts, and of no pass that is repeated."""
+class _OutcomeSink:
+    """A `Sink` with nothing to train. The engine tells it of each pass that counts, and of none that is repeated."""
 
     def __init__(self, device: torch.device, classes: int | None, add: Callable[[Outcomes], None]) -> None:
-        super().__init__([torch.zeros(1, device=device, requires_grad=True)])
+        self.parameters = [torch.zeros(1, device=device, requires_grad=True)]
         self._classes, self._add = classes, add
         #: What the latest pass gave: the unit sizes, a prediction and a loss.
         self.pending: Any = None

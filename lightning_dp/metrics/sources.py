@@ -15,7 +15,6 @@ from lightning_dp.engine.engine import Group
 from lightning_dp.engine.units import SpreadUnit, Units
 from lightning_dp.errors import PrivacyError
 from lightning_dp.strategy.agreement import refuse_disagreement
-from lightning_dp.strategy.settings import Record
 
 # A custom collate function suggests rows of many lengths. Among more of them, more are alike and can run together.
 _BATCHES_TO_SORT = 8
@@ -26,12 +25,12 @@ def held_out_loader(trainer: Trainer, given: Any = None) -> PoissonLoader:
     strategy: Any = trainer.strategy
     original = _validation_loader(trainer) if given is None else given
     try:
-        loader = PoissonLoader(original, trainer.lightning_module, Record())
+        loader = PoissonLoader(original, strategy)
         if trainer.world_size > 1:
-            refuse_disagreement(trainer, strategy.settings, loader)
+            refuse_disagreement(trainer, strategy.policy(trainer), loader)
     except PrivacyError as error:
         raise PrivacyError(f"`PrivateMetric` needs of its data what private training does. {error}") from error
-    trained = getattr(trainer.train_dataloader, "population", loader.population)
+    trained = getattr(trainer.train_dataloader, "poisson", loader).population
     if trained.starts is not None and loader.population.starts is None:
         raise PrivacyError(
             f"ε is stated for each {trained.unit}, but `PrivateMetric` would protect its data row by row. "

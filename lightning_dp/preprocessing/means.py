@@ -1,3 +1,5 @@
+"""`private_mean`, and the booking that every release before training shares."""
+
 import contextlib
 import functools
 from collections.abc import Callable
@@ -8,13 +10,10 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_dp._compat import lightning_internals
-from lightning_dp.accounting.budget import delta_for
-from lightning_dp.accounting.side_releases import MEAN
+from lightning_dp.accounting import Receipt
 from lightning_dp.core import SecretRandom, release_mean
 from lightning_dp.errors import PrivacyError, require_number
 from lightning_dp.strategy.base import PrivateStrategy
-from lightning_dp.strategy.dataset_budget import DatasetBudget
-from lightning_dp.strategy.planning import book_mean, budget_left
 
 
 def private_mean(trainer: Trainer, values: Any, bound: float, budget_share: float) -> Tensor:
@@ -28,6 +27,15 @@ def private_mean(trainer: Trainer, values: Any, bound: float, budget_share: floa
         bound: Longer vectors are scaled down to this length. Choose it without looking at the data.
         budget_share: The share of the budget, in the sense of `AdaptiveClipping`: training noise grows by about
             1/√(1 − share). With no `PrivacyBudget`, the mean's noise multiplier is the strategy's σ/√share.
+
+    Returns:
+        The noised mean, in the shape of one vector.
+
+    Example:
+        ```python
+        def setup(self, stage):
+            self.centre = private_mean(self.trainer, features, bound=10.0, budget_share=0.05)
+        ```
     """
     bound = require_number("bound", bound, above=0)
     rows = as_rows(values)
@@ -43,7 +51,7 @@ def released_once(
     rows: Tensor,
     terms: str,
     budget_share: float,
-    release: Callable[[float, SecretRandom], Tensor],
+    release: Callable[[Receipt, SecretRandom], Tensor],
 ) -> Tensor:
     """Book `release` as one Gaussian release and make it, unless the run has it already. Returns it flat.
 
@@ -55,7 +63,7 @@ def released_once(
     budget_share = require_number("budget_share", budget_share, above=0, below=1)
 
     in_hook = lightning_internals.is_running(trainer)
-    is_restored = strategy.is_training or (in_hook and strategy.mean_calls[in_hook])
+    is_restored = strategy.fit is not None or (in_hook and strategy.mean_calls[in_hook])
     if not is_restored and (path := lightning_internals.checkpoint_to_restore(trainer)):
         strategy.restore_record(strategy.load_checkpoint(path, lightning_internals.loads_weights_only()))
     strategy.mean_calls[in_hook] += 1
@@ -63,29 +71,17 @@ def released_once(
     call = f"{place}: {list(rows.shape)}, {terms}, {budget_share}"
     record, settings = strategy.record, strategy.settings
     if call not in record.means:
-        if strategy.is_training:
+        if strategy.fit is not None:
             raise PrivacyError(f"`{name}` was called after σ was fixed. Call it in `setup` or `on_fit_start`.")
-        strategy.prepare_for_mean(trainer, len(rows))
-    if call not in record.means:  # the journal may have had it
-        sigma = _book(strategy, trainer, budget_share, len(rows))
-        value = release(sigma, settings.random("mean", len(record.ledger.means)))
-        # The first process's draw is the release. The others' are never seen.
-        record.means[call], record.ledger = strategy.broadcast((value.flatten().tolist(), record.ledger))
-        strategy.open_journal(trainer).close()
+        books = strategy.books_for_mean(trainer, len(rows))
+        if call not in record.means:  # The journal may have had it.
+            receipt = books.book_mean(budget_share, len(rows))
+            value = release(receipt, settings.random("mean", len(record.ledger.means)))
+            # The first process's draw is the release. The others' are never seen.
+            record.means[call], record.ledger = strategy.broadcast((value.flatten().tolist(), record.ledger))
+            books.write_down()
     dtype = rows.dtype if rows.is_floating_point() else torch.get_default_dtype()
     return torch.tensor(record.means[call], dtype=dtype, device=rows.device)
-
-
-def _book(strategy: PrivateStrategy, trainer: Trainer, share: float, units: int) -> float:
-    """Write down one Gaussian release on all the units, before it is made. Returns its noise multiplier."""
-    ledger, dataset_budget = strategy.record.ledger, DatasetBudget(trainer, strategy.record)
-    dataset_budget.continue_failed_start()
-    if budget := budget_left(ledger, trainer):  # or the mean could be paid for, and training then refused
-        dataset_budget.reserve(budget.spendable, delta_for(units, budget))
-    sigma = book_mean(ledger, trainer, strategy.settings, share, units, MEAN)
-    strategy.open_journal(trainer).close()
-    dataset_budget.charge_once(next_steps=0)
-    return sigma
 
 
 def as_rows(values: Any) -> Tensor:

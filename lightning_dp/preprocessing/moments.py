@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from lightning_dp.accounting import Receipt
 from lightning_dp.core.randomness import SecretRandom
 
 _BLOCK_VALUES = 1 << 18
@@ -23,9 +24,9 @@ _MOST_USEFUL_NOISE = 0.25
 _LEAST_VARIANCE = 1e-8
 
 
-def release_whitening(rows: Tensor, bound: float, directions: int, sigma: float, random: SecretRandom) -> Tensor:
-    """The centre, then `directions` rows U such that I − UᵀU whitens. The caller has booked σ."""
-    count, width = rows.shape
+def release_whitening(rows: Tensor, bound: float, directions: int, receipt: Receipt, random: SecretRandom) -> Tensor:
+    """The centre, then `directions` rows U such that I − UᵀU whitens."""
+    (count, width), sigma = rows.shape, receipt.redeem()
     moment_sigma = sigma / math.sqrt(_MOMENT_SHARE)
     # The largest eigenvalue of the noise alone, by the semicircle law. It depends on public numbers only.
     noise_edge = moment_sigma / count * math.sqrt(2 * width)

@@ -1,5 +1,6 @@
 """Private centring and preconditioning of features that training does not change."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,15 @@ def private_whitening(
         budget_share: As for `private_mean`. Half of it finds the directions, unless noise would hide them all.
         directions: This many are shrunk to the variance of the next one, up to one less than there are columns.
             With 0, it only centres.
+
+    Returns:
+        A function of features.
+
+    Example:
+        ```python
+        whiten = private_whitening(trainer, features, bound=50.0, budget_share=0.1)
+        loader = DataLoader(TensorDataset(whiten(features), labels), batch_size=256)
+        ```
     """
     bound = require_number("bound", bound, at_least=1e-100, at_most=1e100)
     directions = require_integer("directions", directions, at_least=0)
@@ -58,7 +68,7 @@ def private_whitening(
         rows,
         f"{bound}, {directions} directions",
         budget_share,
-        lambda sigma, random: release_whitening(rows, bound, directions, sigma, random),
+        partial(release_whitening, rows, bound, directions),
     )
     centre, leading = torch.split(released.view(1 + directions, -1), [1, directions])
     return Whitening(centre[0], leading)

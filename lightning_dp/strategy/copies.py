@@ -3,15 +3,15 @@
 from typing import Any, Self
 
 from lightning_dp.accounting import Ledger
+from lightning_dp.core.record import RunRecord
 from lightning_dp.errors import PrivacyError
-from lightning_dp.strategy.settings import Record
 
 
 class Copies:
     """Shared by a strategy and its copies, so that one which did nothing does not answer ε = 0 for one that trained."""
 
     def __init__(self) -> None:
-        self._records: list[Record] = []
+        self._records: list[RunRecord] = []
         #: A pickled copy may train in another process, of which nothing is heard.
         self.was_pickled = False
 
@@ -22,7 +22,7 @@ class Copies:
         self.was_pickled = True
         return Copies, ()
 
-    def add(self, record: Record) -> None:
+    def add(self, record: RunRecord) -> None:
         if all(record is not known for known in self._records):
             self._records.append(record)
 

@@ -13,13 +13,16 @@ from torch import Tensor, distributed
 
 from lightning_dp import provenance
 from lightning_dp._compat import lightning_internals
+from lightning_dp.accounting import Accountant
 from lightning_dp.accounting.journal import idle_journals, read_journal
+from lightning_dp.core import Settings
+from lightning_dp.core.books import Books
+from lightning_dp.core.dataset_budget import cancel_reservation
+from lightning_dp.core.record import RunRecord
 from lightning_dp.errors import PrivacyError, require_choice, suggests_arguments
 from lightning_dp.files import replacing
 from lightning_dp.strategy.agreement import refuse_disagreement
 from lightning_dp.strategy.base import PrivateStrategy
-from lightning_dp.strategy.dataset_budget import cancel_reservation
-from lightning_dp.strategy.settings import Record, Settings
 
 _RECORD = "record.json"
 
@@ -43,6 +46,11 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
         timeout: How long a process waits for the others.
         bands: As for `DPStrategy`, like the next.
         new_people: Declares that the model's earlier training was on other people's data.
+
+    Example:
+        ```python
+        trainer = L.Trainer(devices=4, max_epochs=20, strategy=DistributedDPStrategy(), callbacks=[PrivacyBudget(3.0)])
+        ```
     """
 
     strategy_name = "distributed_dp"
@@ -53,7 +61,7 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
         noise_multiplier: float | None = None,
         max_grad_norm: float = 1.0,
         max_physical_batch_size: int | None = None,
-        accountant: Literal["pld", "rdp", "prv"] = "pld",
+        accountant: Literal["pld", "rdp", "prv"] | Accountant = "pld",
         compile: bool = False,
         log_raw_metrics: bool = False,
         unsafe_seed: int | None = None,
@@ -82,6 +90,7 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
             process_group_backend=process_group_backend,
             timeout=timeout or default_pg_timeout,
         )
+        self.start_method, self.timeout = start_method, timeout
         self._return_folder: Path | None = None
 
     def configure_ddp(self) -> None:
@@ -95,16 +104,17 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
     def add_up(self, values: Tensor) -> None:
         distributed.all_reduce(values)
 
-    def refuse_lone_release(self, trainer: Trainer) -> None:
-        in_parent = self._start_method != "popen" and not distributed.is_initialized()
+    def books_for_mean(self, trainer: Trainer, units: int) -> Books:
+        in_parent = self.start_method != "popen" and not distributed.is_initialized()
         if not in_parent and not lightning_internals.is_running_everywhere(trainer):
             raise PrivacyError(
                 "Here each process would draw a `private_mean` of its own. Call it in `setup` or `on_fit_start`."
             )
+        return super().books_for_mean(trainer, units)
 
     def on_train_start(self) -> None:
         if self._loader is not None:
-            refuse_disagreement(self._trainer, self.settings, self._loader)
+            refuse_disagreement(self._trainer, self.policy(self._trainer), self._loader.poisson)
         super().on_train_start()
 
     def on_exception(self, exception: BaseException) -> None:
@@ -115,7 +125,7 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
 
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
-        if self._start_method != "popen":
+        if self.start_method != "popen":
             lightning_internals.wrap_launch(self, self._launch_and_collect)
 
     def _launch_and_collect(self, launch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -132,21 +142,21 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
                 self._return_folder = None
                 cancel_reservation(self.record)
                 if (path := folder / _RECORD).exists():
-                    self._take_back(Record.load_from(json.loads(path.read_text())) or self.record, fits)
+                    self._take_back(RunRecord.load_from(json.loads(path.read_text())) or self.record, fits)
                 else:
                     for journal in map(read_journal, idle_journals(folder)):
                         self.record.ledger, self.record.means = journal.ledger, journal.values
                 self._copies.add(self.record)
                 trail.end(self.record.ledger)
 
-    def _take_back(self, record: Record, was_fit: bool) -> None:
+    def _take_back(self, record: RunRecord, was_fit: bool) -> None:
         """Only a fit sends its weights back. Another run's checkpoint that was merely evaluated is not ours."""
         own = self.record.ledger
         if was_fit or not own.steps or own.run_id == record.ledger.run_id:
             self.record = record
 
-    def own_folders(self, trainer: Trainer) -> list[Path]:
-        return [*super().own_folders(trainer), *filter(None, [self._return_folder])]
+    def _journal_folders(self, checkpoint_folders: list[Path]) -> list[Path]:
+        return [*checkpoint_folders, *filter(None, [self._return_folder])]
 
     def teardown(self) -> None:
         super().teardown()

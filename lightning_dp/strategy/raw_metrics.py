@@ -13,7 +13,7 @@ from torchmetrics import Metric
 from lightning_dp._compat.patching import replaced
 from lightning_dp.engine.single_example import loss_in
 from lightning_dp.engine.trees import map_leaves
-from lightning_dp.strategy.user_step import UserStep
+from lightning_dp.guards.user_step import UserStep
 
 
 def run_with_logs(module: LightningModule, step: UserStep, batches: list[tuple[Any, int]]) -> Any:

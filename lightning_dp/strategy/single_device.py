@@ -1,12 +1,14 @@
+import sys
 from typing import Literal
 
 import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from lightning_dp._compat.lightning_internals import devices_were_chosen
+from lightning_dp._compat.lightning_internals import devices_were_chosen, set_root_device
+from lightning_dp.accounting import Accountant
+from lightning_dp.core import Settings
 from lightning_dp.errors import PrivacyError, suggests_arguments
 from lightning_dp.strategy.base import PrivateStrategy
-from lightning_dp.strategy.settings import Settings
 
 
 class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
@@ -16,11 +18,11 @@ class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
     noise to their sum and divides by the expected batch size. `report()` states the guarantee.
 
     Args:
-        noise_multiplier: σ, or with `NoiseDecay` the first σ. By default it is calibrated to the `PrivacyBudget`.
+        noise_multiplier: σ, or with a `NoiseSchedule` the first σ. By default it is calibrated to the `PrivacyBudget`.
             Zero only clips, and reports ε = ∞.
         max_grad_norm: The clip norm C, or with `AdaptiveClipping` the first one. ε does not depend on it.
         max_physical_batch_size: The most examples in memory at once. The update does not depend on it.
-        accountant: How ε is bounded. "pld" is the tightest.
+        accountant: How ε is bounded. "pld" is the tightest. It may also be an `Accountant` object.
         compile: Trade a slower start for faster steps.
         log_raw_metrics: Let through what `training_step` logs and returns. ε does not cover it, and the report says so.
         unsafe_seed: Make batches and noise repeatable, for debugging. Whoever knows it can remove the noise.
@@ -28,6 +30,13 @@ class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
             of that many copies of the gradient in memory. "auto" takes the number with the least expected error.
         new_people: Declares that nobody in this data was in the data that the model was trained on before. Otherwise
             the ε of that training counts against the budget, and is part of the report.
+
+    Example:
+        ```python
+        trainer = L.Trainer(max_epochs=20, strategy=DPStrategy(), callbacks=[PrivacyBudget(epsilon=3.0)])
+        trainer.fit(model, train_loader)
+        print(trainer.strategy.report())
+        ```
     """
 
     strategy_name = "dp"
@@ -38,7 +47,7 @@ class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
         noise_multiplier: float | None = None,
         max_grad_norm: float = 1.0,
         max_physical_batch_size: int | None = None,
-        accountant: Literal["pld", "rdp", "prv"] = "pld",
+        accountant: Literal["pld", "rdp", "prv"] | Accountant = "pld",
         compile: bool = False,
         log_raw_metrics: bool = False,
         unsafe_seed: int | None = None,
@@ -60,8 +69,10 @@ class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
         )
 
     def __repr__(self) -> str:
-        # `pytorch_lightning.Trainer` quotes this when it rejects the strategy.
-        return f"<{type(self).__name__}: use it with the Trainer of `import lightning`, not `pytorch_lightning`>"
+        if "pytorch_lightning" not in sys.modules:
+            return super().__repr__()
+        # That package's Trainer quotes this when it rejects the strategy.
+        return f"<{super().__repr__()}: use it with the Trainer of `import lightning`, not `pytorch_lightning`>"
 
     # The Trainer tells its devices and nodes to any strategy that has these two attributes.
 
@@ -73,7 +84,7 @@ class DPStrategy(PrivateStrategy, SingleDeviceStrategy):
     def parallel_devices(self, devices: list[torch.device]) -> None:
         if len(devices) > 1 and devices_were_chosen():
             raise PrivacyError(_one_device(f"{len(devices)} devices"))
-        self._root_device = torch.device(devices[0])
+        set_root_device(self, torch.device(devices[0]))
 
     @property
     def num_nodes(self) -> int:

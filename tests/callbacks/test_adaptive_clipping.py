@@ -20,7 +20,7 @@ class ClipNorms(L.Callback):
         self.values = []
 
     def on_train_batch_end(self, trainer, *_):
-        self.values.append(float(trainer.strategy._fit.clip_norms.overall))
+        self.values.append(float(trainer.strategy.fit.training.step.clip_norms.overall))
 
 
 def logs_of(strategy, clipping, batch_size=200, ckpt_path=None, **options):

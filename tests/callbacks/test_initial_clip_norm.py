@@ -78,6 +78,6 @@ def test_a_refused_estimate_is_made_on_the_next_try():
     trainer = quiet_trainer(DPStrategy(max_grad_norm=100.0), [PrivacyBudget(3.0), AdaptiveClipping(), initial])
     with pytest.raises(PrivacyError, match="would swamp"):
         trainer.fit(linear_task(1), rows)
-    initial.search = InitialClipNorm(0.5, 0.5).search
+    initial.quantile, initial.budget_share = 0.5, 0.5
     trainer.fit(linear_task(1), rows)
     assert 1 < clip_norm(trainer) < 2

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dp import AdaptiveClipping, AutomaticClipping, DPStrategy, LayerNoise, PerSampleGradients, PrivacyError
 from lightning_dp.core import Noise, release_step
+from lightning_dp.core.clipping_rules import SmoothRule
 from lightning_dp.engine import ClippedSum
 from lightning_dp.engine.clipping import Gradient
 from lightning_dp.engine.forms import Outer
@@ -85,15 +86,16 @@ group = st.tuples(st.floats(1e-3, 1e3), st.floats(1e-3, 1e3), st.floats(-30, 30)
 def test_one_record_moves_the_whole_release_by_at_most_one_over_sigma(groups, count_share, automatic, written_out):
     bounds, shares, log_norms = torch.tensor(groups, dtype=torch.float64).T
     parameters = [torch.zeros(3, 2) for _ in groups]
-    total = ClippedSum(parameters, list(range(len(groups))), 0.01 if automatic else None)
+    total = ClippedSum(parameters, list(range(len(groups))))
+    total.rule = SmoothRule(0.01) if automatic else None
     total.restart(bounds)
     forms = [Outer(torch.ones(1, 1, 3), torch.full((1, 1, 2), 10 ** float(log))) for log in log_norms]
     if written_out:
         total.add_example({p: form.written_out()[0] for p, form in zip(parameters, forms, strict=True)})
     else:
         total.add_batch([Gradient.measured(p, form) for p, form in zip(parameters, forms, strict=True)], 1)
-    journal, alone = SimpleNamespace(write=lambda: None), SimpleNamespace(world_size=1, add_up=lambda values: None)
-    release_step(total, planned(noise_multiplier=1.5), journal, shares, count_share, Noise(Whitening()), alone)
+    ledger, alone = planned(noise_multiplier=1.5), SimpleNamespace(world_size=1, add_up=lambda values: None)
+    release_step(total, ledger.book_step(), ledger.plan.batch_size, shares, count_share, Noise(Whitening()), alone)
     moved = 1.5 * float(total.flat.norm())
     assert moved <= 1
     assert moved > 0.999 or (log_norms < 3).any()

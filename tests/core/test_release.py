@@ -1,5 +1,5 @@
+import copy
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_dp import PrivacyError
-from lightning_dp.accounting import Ledger
+from lightning_dp.accounting import Ledger, Receipt
 from lightning_dp.core import Noise, SecretRandom, release_mean, release_step
+from lightning_dp.core.processes import OneProcess
 from lightning_dp.engine import ClippedSum
 from tests.strategy.helpers import assert_spread
 
@@ -21,8 +22,8 @@ def planned(steps):
 
 
 def release(total, ledger, count_share):
-    no_journal, alone = SimpleNamespace(write=lambda: None), SimpleNamespace(world_size=1, add_up=lambda values: None)
-    return release_step(total, ledger, no_journal, torch.ones(1), count_share, Noise(SecretRandom()), alone).unclipped
+    terms = torch.ones(1), count_share, Noise(SecretRandom()), OneProcess(torch.device("cpu"))
+    return release_step(total, ledger.book_step(), ledger.plan.batch_size, *terms).unclipped
 
 
 def test_the_counts_noise_is_sigma_over_twice_the_root_of_its_share():
@@ -46,5 +47,17 @@ def test_nothing_is_released_past_the_plan():
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.floats(), min_size=3, max_size=3), st.floats(1e-3, 1e3))
 def test_no_vector_moves_a_means_sum_by_more_than_the_bound(vector, bound):
-    mean = release_mean(torch.tensor([vector], dtype=torch.float64), bound, 0.0, SecretRandom())
+    mean = release_mean(torch.tensor([vector], dtype=torch.float64), bound, Receipt(0.0), SecretRandom())
     assert mean.norm() <= bound * (1 + 1e-12)
+
+
+def test_a_receipt_pays_for_one_release_and_its_copy_for_none():
+    receipt = planned(1).book_step()
+    assert not isinstance(copy.deepcopy(receipt), Receipt)
+    release_mean(torch.ones(3, 1), 1.0, receipt, SecretRandom())
+    with pytest.raises(PrivacyError, match="paid for a release already"):
+        release_mean(torch.ones(3, 1), 1.0, receipt, SecretRandom())
+
+
+def test_the_parts_of_a_receipt_add_up_to_it():
+    assert sum(part**-2 for part in Receipt(1.5).split(7)) == pytest.approx(1.5**-2)

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from lightning_dp.core import SecretRandom, check_kernels
+from lightning_dp.core import SecretRandom
+from lightning_dp.core.noise_check import check_kernels
 from lightning_dp.engine import kernels
 from tests.engine.test_layers import wavy_loss
 from tests.helpers import Task, assert_exact

@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dp import AdaptiveClipping, DPStrategy
-from lightning_dp.core import BandedNoise, SecretRandom
+from lightning_dp.core import SecretRandom
+from lightning_dp.core.correlated_noise import BandedNoise
 from lightning_dp.engine import ClippedSum, engine, kernels
 from lightning_dp.engine.replay import cuda as cuda_replay
 from lightning_dp.engine.units import Pooling

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_dp import DPStrategy, PrivacyBudget, PrivacyError, private_mean, private_whitening
+from lightning_dp.accounting import Receipt
 from lightning_dp.core import SecretRandom
 from lightning_dp.preprocessing.moments import release_second_moment, release_whitening
 from tests.helpers import quiet_trainer
@@ -47,9 +48,9 @@ def privacy_loss(record, directions):
     """The μ that one added row causes over all the parts of a release with σ = 2, which is booked as μ = 1/2."""
     rows = 0.1 * torch.randn(200, 3, dtype=torch.float64) + 0.3
     without = Transcript()
-    release_whitening(rows, 1.0, directions, 2.0, without)
+    release_whitening(rows, 1.0, directions, Receipt(2.0), without)
     with_it = Transcript(without.answers)
-    release_whitening(WithOneMore(rows, record), 1.0, directions, 2.0, with_it)
+    release_whitening(WithOneMore(rows, record), 1.0, directions, Receipt(2.0), with_it)
     return math.sqrt(sum((a - b).square().sum() for a, b in zip(without.sums, with_it.sums, strict=True)))
 
 

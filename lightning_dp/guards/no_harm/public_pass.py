@@ -10,22 +10,24 @@ from collections.abc import Callable, Set
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import LightningModule
+from torch import nn
 
 from lightning_dp.data.population import Population
 from lightning_dp.guards.no_harm.made_up import MadeUp, Template
 from lightning_dp.guards.no_harm.made_up_step import Failed, MadeUpStep
 from lightning_dp.guards.no_harm.public_state import PublicState
 from lightning_dp.guards.no_trace.guard import StateGuard
-from lightning_dp.strategy.user_step import UserStep
+from lightning_dp.guards.user_step import UserStep
 
 _ROWS = 12
 
 
 class PublicPass:
-    def __init__(self, module: LightningModule, guard: StateGuard, step: UserStep) -> None:
+    """The one pass on made-up input in each step, whose writes are kept."""
+
+    def __init__(self, module: nn.Module, guard: StateGuard, step: UserStep) -> None:
         self._module, self._guard = module, guard
-        self._step = MadeUpStep(step.on_plain_batch, guard, module.device)
+        self._step = MadeUpStep(step.on_plain_batch, guard, step.device)
         self._state: PublicState | None = None
         self._batch: Callable[[], Any] = lambda: None
         self._has_given_up = False

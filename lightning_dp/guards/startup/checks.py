@@ -3,22 +3,21 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from lightning_dp import messages
 from lightning_dp.data.population import Population
 from lightning_dp.engine import Engine, Examples
 from lightning_dp.engine.arithmetic import ieee_float32
 from lightning_dp.engine.seeding import python_random_state, seeded
 from lightning_dp.engine.trees import leaves_of
 from lightning_dp.errors import PrivacyError
-from lightning_dp.guards.logs.withholding import Withholding
 from lightning_dp.guards.no_trace.guard import StateGuard
 from lightning_dp.guards.startup.carried_state import (
     refuse_carried_state,
@@ -28,7 +27,7 @@ from lightning_dp.guards.startup.carried_state import (
 from lightning_dp.guards.startup.loss import refuse_loss_that_needs_its_batch
 from lightning_dp.guards.startup.routes import FastResult, Unclipped, routes_agree, without_chance
 from lightning_dp.guards.startup.single_passes import SinglePasses
-from lightning_dp.strategy.user_step import UserStep
+from lightning_dp.guards.user_step import UserStep
 
 _ROWS = 8
 _QUIET_SECONDS = 5
@@ -45,18 +44,30 @@ class Progress:
         self._passes += 1
         if (now := time.monotonic()) - self._shown > _QUIET_SECONDS:
             self._shown = now
-            rank_zero_info(
+            messages.inform(
                 f"Checking `training_step` before any privacy is spent: {self._passes} passes in "
                 f"{now - self._started:.0f} s."
             )
 
 
+class _Autocast(TorchFunctionMode):
+    """Notes whether any operation runs under autocast, whoever has turned that on."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device_type, self.was_on = device.type, False
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        self.was_on |= torch.is_autocast_enabled(self._device_type)
+        return func(*args, **kwargs or {})
+
+
 class StartupChecks:
-    """Each method takes the guard's snapshot itself."""
+    """Tries the step on a few rows. Each method takes the guard's snapshot itself."""
 
     def __init__(
         self,
-        trainer: Trainer,
+        model: nn.Module,
         engine: Engine,
         guard: StateGuard,
         step: UserStep,
@@ -64,7 +75,7 @@ class StartupChecks:
         parameters: list[Tensor],
         physical_size: int,
     ) -> None:
-        self._trainer, self._engine, self._guard, self._step = trainer, engine, guard, step
+        self._model, self._engine, self._guard, self._step = model, engine, guard, step
         self._population, self._parameters, self._physical_size = population, parameters, physical_size
         self._rows = population.spread_rows(_ROWS)
         self._passes = SinglePasses(self._on_rows, guard, parameters)
@@ -88,9 +99,11 @@ class StartupChecks:
             if self.writes and not has_made_up_input:
                 refuse_stalled_state(self._passes, rows[0])
 
-    def check_metrics(self, withholding: Withholding) -> None:
+    def check_metrics(self, metrics_giving: Callable[[float], contextlib.AbstractContextManager[None]]) -> None:
+        """`metrics_giving` makes every metric object return one value for a while."""
+
         def gradient_with(metric_value: float) -> Any:
-            with withholding.metrics_giving(metric_value):
+            with metrics_giving(metric_value):
                 return self._passes.gradient(self._rows[0])[0]
 
         with _unless_plain_autograd_fails(), self._snapshot():
@@ -105,7 +118,7 @@ class StartupChecks:
         population = self._population
         rows = population.size if population.starts is None else int(population.starts[-1])
         batch_rows = math.ceil(population.batch_size * rows / population.size)
-        names: dict[Tensor, str] = {value: name for name, value in self._trainer.lightning_module.named_parameters()}
+        names: dict[Tensor, str] = {value: name for name, value in self._model.named_parameters()}
         named = {names.get(value, f"parameter {index}"): value for index, value in enumerate(self._parameters)}
 
         def step(positions: Sequence[int]) -> Any:  # The check chooses the seed of each pass.
@@ -120,7 +133,7 @@ class StartupChecks:
             batch, before = self._population.rows.batch(np.array(self._rows[:1])), python_random_state()
             self._step.on_plain_batch(batch)
             if python_random_state() != before:
-                rank_zero_warn(
+                messages.warn(
                     "The step draws Python or NumPy random numbers, which all views of an example share. If that is "
                     "your augmentation, `AugmentationMultiplicity` gains nothing: move it into the dataset, or draw "
                     "from torch."
@@ -179,13 +192,14 @@ class StartupChecks:
         return self._fast_pass(self._engine)  # That was not the cause, so show the step's own error.
 
     def _fast_route_is_exact(self, fast: FastResult) -> bool:
-        precision = torch.bfloat16 if "16" in self._trainer.precision else self._parameters[0].dtype
         with _unless_plain_autograd_fails():
             with self._snapshot():
-                self._passes.gradient(self._rows[0])
+                with _Autocast(self._passes.device) as autocast:
+                    self._passes.gradient(self._rows[0])
+                precision = torch.bfloat16 if autocast.was_on else self._parameters[0].dtype
                 if not self._passes.has_drawn:
                     return routes_agree(fast, self._passes, self._rows, precision)
-            with without_chance(self._trainer.lightning_module) as has_worked:
+            with without_chance(self._model) as has_worked:
                 fast = self._fast_pass(self._engine.twin())
                 with self._snapshot():
                     return routes_agree(fast, self._passes, self._rows, precision) or not has_worked()

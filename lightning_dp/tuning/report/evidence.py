@@ -18,7 +18,7 @@ _MOST_DIFFERENCES = 5
 
 
 @dataclass(frozen=True)
-class RunRecord:
+class RunEvidence:
     """What a folder holds about one run."""
 
     guarantee: Guarantee | None
@@ -34,7 +34,7 @@ class RunRecord:
 class Evidence(NamedTuple):
     """All that a report is made from."""
 
-    run: RunRecord | None
+    run: RunEvidence | None
     sweep: Sweep | None
     audit: Audit | None
 
@@ -67,7 +67,7 @@ def read_folder(folder: Path) -> Evidence:
     return evidence
 
 
-def _run(folder: Path, config: Path) -> RunRecord | None:
+def _run(folder: Path, config: Path) -> RunEvidence | None:
     history = read_if_present(folder / "metrics.csv", read_history)
     latest = history.latest if history else {}
     guarantee, result = read_guarantee(folder, latest)
@@ -75,7 +75,7 @@ def _run(folder: Path, config: Path) -> RunRecord | None:
         return None
     numbers = {name: float(value) for name, value in (latest | result).items() if type(value) in (int, float)}
     finite = {name: value for name, value in numbers.items() if math.isfinite(value)}
-    return RunRecord(
+    return RunEvidence(
         guarantee=guarantee,
         history=history or History(),
         figures={name: value for name, value in finite.items() if name.startswith(("val", "test"))},

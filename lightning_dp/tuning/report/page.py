@@ -16,7 +16,7 @@ from lightning_dp.files import write_text
 from lightning_dp.planner.membership import MembershipBound
 from lightning_dp.text import rounded_down
 from lightning_dp.tuning.report import charts
-from lightning_dp.tuning.report.evidence import Evidence, RunRecord, read_folder
+from lightning_dp.tuning.report.evidence import Evidence, RunEvidence, read_folder
 from lightning_dp.tuning.report.history import EPSILON, History
 from lightning_dp.tuning.report.verdict import statement_terms, verdict
 
@@ -100,7 +100,7 @@ def _accuracy_charts(evidence: Evidence) -> Iterator[Chart]:
         yield from _one_run_accuracy(run)
 
 
-def _one_run_accuracy(run: RunRecord) -> Iterator[Chart]:
+def _one_run_accuracy(run: RunEvidence) -> Iterator[Chart]:
     history = run.history
     validated = {name: 0.0 for name in run.figures if history.series(name, against=EPSILON)[0]}
     if metric := _best_known(validated, "val"):

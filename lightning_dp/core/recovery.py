@@ -4,41 +4,17 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-
+from lightning_dp import messages
 from lightning_dp.accounting import Ledger
-from lightning_dp.accounting.checkpoint import local_path
 from lightning_dp.accounting.journal import Journal, JournalEntry, Stage, idle_journals, journal_path, read_journal
 from lightning_dp.accounting.side_releases import MEAN
+from lightning_dp.core.record import RunRecord
 from lightning_dp.errors import PrivacyError
-from lightning_dp.strategy.settings import Record
 
 _ELSEWHERE = "If this is another experiment, give it a checkpoint folder of its own."
 
 
-def checkpoint_folders(trainer: Trainer) -> list[Path]:
-    callbacks = [] if vars(trainer)["fast_dev_run"] else trainer.checkpoint_callbacks
-    locations = [location for callback in callbacks if (location := getattr(callback, "dirpath", None))]
-    folders = [folder for location in locations if (folder := local_path(location))]
-    if locations and not folders:
-        folders = [local_path(trainer.default_root_dir) or Path.cwd()]
-        rank_zero_warn(
-            f"Checkpoints are remote, so the privacy journal is kept in {folders[0]}. Keep that folder, or ε omits "
-            "steps lost in a crash."
-        )
-    return folders
-
-
-def awaits_last_checkpoint(trainer: Trainer) -> bool:
-    """A restart looks for last.ckpt, which is written after the others. Until then, it can only start again."""
-    return any(
-        getattr(callback, "save_last", None) and not getattr(callback, "last_model_path", None)
-        for callback in trainer.checkpoint_callbacks
-    )
-
-
-def catch_up(record: Record, folders: Iterable[Path]) -> None:
+def catch_up(record: RunRecord, folders: Iterable[Path]) -> None:
     """Add what this run's journals hold beyond the record."""
     ledger, saved_steps = record.ledger, record.ledger.steps
     for path in (journal_path(folder, ledger) for folder in folders):
@@ -47,7 +23,7 @@ def catch_up(record: Record, folders: Iterable[Path]) -> None:
             ledger.absorb(entry.ledger)
             record.means = entry.values | record.means
     if lost := ledger.steps - saved_steps:
-        rank_zero_info(f"{lost:,} steps were taken after this checkpoint. Their logs were released, so they count.")
+        messages.inform(f"{lost:,} steps were taken after this checkpoint. Their logs were released, so they count.")
 
 
 def adopt_means(ledger: Ledger, folders: Iterable[Path], units: int) -> None:
@@ -56,7 +32,7 @@ def adopt_means(ledger: Ledger, folders: Iterable[Path], units: int) -> None:
         known = {mean.id for mean in ledger.means}
         means = [m for m in entry.ledger.means if m.purpose == MEAN and m.units == units and m.id not in known]
         if means and not entry.ledger.steps:
-            rank_zero_info(f"An earlier start drew private means, which count. See {path}. {_ELSEWHERE}")
+            messages.inform(f"An earlier start drew private means, which count. See {path}. {_ELSEWHERE}")
             ledger.absorb(Ledger(ledger.run_id, plan=ledger.plan, means=means))
 
 
@@ -65,7 +41,7 @@ def adopt_killed_start(ledger: Ledger, folders: Iterable[Path], is_calibrated: b
     for path, entry in _failed_starts(folders):
         if entry.ledger.steps and _has_same_plan(entry.ledger, ledger, is_calibrated):
             steps = entry.ledger.steps
-            rank_zero_info(f"The same run was cut off after {steps:,} steps, which count. See {path}. {_ELSEWHERE}")
+            messages.inform(f"The same run was cut off after {steps:,} steps, which count. See {path}. {_ELSEWHERE}")
             ledger.absorb(entry.ledger)
             return True
     return False
@@ -100,14 +76,14 @@ def warn_of_killed_runs(ledger: Ledger, folders: Iterable[Path]) -> None:
             for path in idle_journals(folder):
                 other, stage, _ = read_journal(path)
                 if stage != "ended" and other.steps and other.plan and other.plan.mechanism == ledger.plan.mechanism:
-                    rank_zero_warn(
+                    messages.warn(
                         f"A run with the same plan was killed after {other.steps:,} steps, which are not in this run's "
                         f"ε: the two add up. See {path}. To go on with a killed run, give `ModelCheckpoint` a fixed "
                         '`dirpath` and `save_last=True`, and `fit` `ckpt_path="last"`.'
                     )
 
 
-def open_journal(record: Record, stage: Stage, folders: Sequence[Path], own_folders: Sequence[Path]) -> Journal:
+def open_journal(record: RunRecord, stage: Stage, folders: Sequence[Path], own_folders: Sequence[Path]) -> Journal:
     """A restart reads the fit's `own_folders`, so with those written, an earlier fit's folder may be read-only."""
     journal = Journal(record.ledger, stage, record.means)
     try:
@@ -117,7 +93,7 @@ def open_journal(record: Record, stage: Stage, folders: Sequence[Path], own_fold
             except PrivacyError as error:
                 if folder in own_folders or not own_folders or not isinstance(error.__cause__, OSError):
                     raise
-                rank_zero_warn(f"{folder} cannot be written, so the privacy journal is kept in {own_folders[0]} only.")
+                messages.warn(f"{folder} cannot be written, so the privacy journal is kept in {own_folders[0]} only.")
     except BaseException:
         journal.close()
         raise

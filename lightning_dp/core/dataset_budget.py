@@ -6,18 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
-
 from lightning_dp.accounting import reservations
 from lightning_dp.accounting.dataset_ledger import DatasetLedger
 from lightning_dp.accounting.journal import Journal
-from lightning_dp.callbacks import PrivacyBudget
+from lightning_dp.core import recovery
+from lightning_dp.core.processes import Processes
+from lightning_dp.core.record import RunRecord
 from lightning_dp.errors import PrivacyError
-from lightning_dp.strategy import recovery
-from lightning_dp.strategy.settings import Record
 
 
-def cancel_reservation(record: Record) -> None:
+def cancel_reservation(record: RunRecord) -> None:
     if record.dataset_ledger and record.reservation:
         reservations.cancel(Path(record.dataset_ledger), record.reservation)
         record.reservation = None
@@ -26,11 +24,11 @@ def cancel_reservation(record: Record) -> None:
 class DatasetBudget:
     """Does nothing for a run that has no such ledger. A resume keeps the one it had, even if that is left out."""
 
-    def __init__(self, trainer: Trainer, record: Record) -> None:
-        self._trainer, self._record = trainer, record
+    def __init__(self, record: RunRecord, path: Path | None, processes: Processes, description: str) -> None:
+        self._record, self._processes, self._description = record, processes, description
         self._is_charged, self._is_resumable = False, True
-        if (callback := PrivacyBudget.of(trainer)) and callback.ledger:
-            record.dataset_ledger = str(callback.ledger.path)
+        if path is not None:
+            record.dataset_ledger = str(path)
 
     def continue_failed_start(self) -> None:
         """Take the id of a start whose means this run counts. Its entry then rises, and they are not paid for twice."""
@@ -60,10 +58,10 @@ class DatasetBudget:
         """All that the run has booked or planned. Call it just before a release, so that a refused run is free."""
         if self._is_charged:
             return
-        run, model = self._record.ledger, type(self._trainer.lightning_module).__name__
+        run = self._record.ledger
 
         def charge(file: DatasetLedger) -> None:
-            place = f"{model} in {Path(self._trainer.default_root_dir).resolve()}"
+            place = self._description
             place += f", with caveats: {', '.join(sorted(run.caveats))}" if run.caveats else ""
             terms: dict[str, Any] = {"key": run.run_id, "progress": run.steps, "next_steps": next_steps}
             terms["reservation"] = self._record.reservation
@@ -92,14 +90,14 @@ class DatasetBudget:
 
     def _note(self, steps: int) -> None:
         """No other process is waited for, since this also follows a crash."""
-        if self._is_charged and self._record.dataset_ledger and self._trainer.is_global_zero:
+        if self._is_charged and self._record.dataset_ledger and self._processes.global_rank == 0:
             DatasetLedger(self._record.dataset_ledger).note_progress(self._record.ledger.run_id, steps)
 
     def _on_file(self, action: Callable[[DatasetLedger], None]) -> None:
         if self._record.dataset_ledger is None:
             return
         refusal = None
-        if self._trainer.is_global_zero:
+        if self._processes.global_rank == 0:
             try:
                 action(DatasetLedger(self._record.dataset_ledger))
             except PrivacyError as error:
@@ -109,5 +107,5 @@ class DatasetBudget:
                     f"The ledger {self._record.dataset_ledger} cannot be written ({error.strerror}), and nothing is "
                     "released before it is written down. Make room in its folder, and allow writing there."
                 )
-        if refusal := self._trainer.strategy.broadcast(refusal):
+        if refusal := self._processes.broadcast(refusal):
             raise PrivacyError(refusal)

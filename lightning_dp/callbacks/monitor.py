@@ -1,0 +1,61 @@
+"""Logs `privacy/*`, and halts a fit at the end of its plan."""
+
+import time
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_dp._compat import lightning_internals
+from lightning_dp.callbacks.base import PrivacyCallback, Private, RunningFit
+
+_EPSILON = "privacy/epsilon"
+_PROGRESS_BAR_SECONDS = 10
+
+
+class PrivacyMonitor(PrivacyCallback):
+    """The part of `PrivacyBudget` that watches the run. The strategy adds a bare one to a Trainer with no budget."""
+
+    _shown_at = 0.0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._shown_at = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        fit = _fit_of(trainer)
+        assert fit is not None
+        if fit.is_over and not lightning_internals.is_last_step(trainer):
+            fit.halt()
+        if any(_names_files_by_privacy(checkpoint, trainer) for checkpoint in trainer.checkpoint_callbacks):
+            _refresh_metrics(trainer)
+        if trainer.progress_bar_callback and time.monotonic() - self._shown_at > _PROGRESS_BAR_SECONDS:
+            trainer.progress_bar_metrics[_EPSILON] = fit.figures()[_EPSILON]
+            self._shown_at = time.monotonic()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _refresh_metrics(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        fit = _fit_of(trainer)
+        assert fit is not None
+        for name, value in () if trainer.barebones else fit.figures().items():
+            # Every process has the same value. Lightning would warn about each one that is not synchronised.
+            pl_module.log(name, value, prog_bar=name == _EPSILON, sync_dist=True, reduce_fx="max")
+        self._shown_at = time.monotonic()
+
+
+def _fit_of(trainer: Trainer) -> RunningFit | None:
+    return trainer.strategy.fit if isinstance(trainer.strategy, Private) else None
+
+
+def _refresh_metrics(trainer: Trainer) -> None:
+    """A checkpoint that is saved within an epoch would otherwise see the previous epoch's ε."""
+    if fit := _fit_of(trainer):
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in fit.figures().items()})
+
+
+def _names_files_by_privacy(checkpoint: Any, trainer: Trainer) -> bool:
+    every = getattr(checkpoint, "_every_n_train_steps", 0)
+    return (
+        bool(every) and trainer.global_step % every == 0 and "privacy/" in f"{checkpoint.filename}{checkpoint.monitor}"
+    )
