@@ -49,8 +49,16 @@ def validation_loaders_as_given(trainer: Trainer) -> list[Any]:
     return list(loaders) if isinstance(loaders, list | tuple) else [loaders]
 
 
-def wrap_launch(strategy: Any, wrapper: Callable[..., Any]) -> None:
-    strategy.launcher.launch = partial(wrapper, strategy.launcher.launch)
+class AroundLaunch(DDPStrategy):
+    """Lets a subclass act in the parent process, before and after the launch of the others."""
+
+    def launch(self, launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return launch(*args, **kwargs)
+
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        launcher: Any = self.launcher
+        launcher.launch = partial(self.launch, launcher.launch)
 
 
 def spawns_processes(strategy: Strategy) -> bool:

@@ -11,7 +11,6 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerState
 from torch import Tensor
 
 from lightning_dp._compat import lightning_internals
-from lightning_dp._compat.patching import replaced
 from lightning_dp.auditing.planting import Planting
 from lightning_dp.callbacks import PrivacyBudget
 from lightning_dp.callbacks.base import PrivacyCallback
@@ -76,7 +75,7 @@ def _own_callbacks(trainer: Trainer, model: LightningModule) -> list[Callback]:
     """As at the start of a fit, where the model may read its Trainer, or change it."""
     fitting = copy.copy(trainer)
     fitting.state = TrainerState(fn=TrainerFn.FITTING)
-    with replaced(model, "_trainer", fitting):
+    with lightning_internals.with_trainer(model, fitting):
         own = model.configure_callbacks()
     return [own] if isinstance(own, Callback) else list(own or ())
 
@@ -86,7 +85,7 @@ def planting_strategy(trainer: Trainer) -> Planting:
     own = trainer.strategy
     if not isinstance(own, PrivateStrategy):
         own = (DistributedDPStrategy if trainer.world_size > 1 else DPStrategy)(0.0, _NO_CLIPPING)
-    if getattr(own, "_start_method", "popen") != "popen":
+    if getattr(own, "start_method", "popen") != "popen":
         raise PrivacyError("Spawned or forked processes cannot hand back an audit. Leave `start_method` at popen.")
     options = asdict(replace(own.settings, log_raw_metrics=False, new_people=True))
     if isinstance(own, DistributedDPStrategy):

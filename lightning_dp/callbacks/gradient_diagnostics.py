@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from lightning_dp._compat.torch_internals import norm_of_each
 from lightning_dp.callbacks.base import PrivacyCallback
 from lightning_dp.engine.arithmetic import precise_dtype, squared_norms
 from lightning_dp.errors import require_integer, suggests_arguments
@@ -109,7 +110,7 @@ class _Tally:
             self._noised += torch.cat([squared_norms(gradient.reshape(1, -1)) for gradient in gradients])
         else:
             dtype = precise_dtype(gradients[0].dtype)
-            self._noised += torch.stack(torch._foreach_norm(gradients, 2, dtype=dtype)).square()
+            self._noised += torch.stack(list(norm_of_each(gradients, dtype))).square()
         self._variance += torch.stack(deviations).square()
         self._steps += 1
 

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_dp._compat import lightning_internals
+from lightning_dp._compat.lightning_logs import saves_every_n_steps
 from lightning_dp.callbacks.base import PrivacyCallback, Private, RunningFit
 
 _EPSILON = "privacy/epsilon"
@@ -55,7 +57,6 @@ def _refresh_metrics(trainer: Trainer) -> None:
 
 
 def _names_files_by_privacy(checkpoint: Any, trainer: Trainer) -> bool:
-    every = getattr(checkpoint, "_every_n_train_steps", 0)
-    return (
-        bool(every) and trainer.global_step % every == 0 and "privacy/" in f"{checkpoint.filename}{checkpoint.monitor}"
-    )
+    every = saves_every_n_steps(checkpoint) if isinstance(checkpoint, ModelCheckpoint) else 0
+    is_saving = every > 0 and trainer.global_step % every == 0
+    return is_saving and "privacy/" in f"{checkpoint.filename}{checkpoint.monitor}"

@@ -15,7 +15,7 @@ _NO_RESULTS = (None, "step", "epoch", "privacy/epsilon", "privacy/epsilon_remain
 
 
 def checkpoint_folders(trainer: Trainer) -> list[Path]:
-    callbacks = [] if lightning_internals.is_fast_dev_run(trainer) else trainer.checkpoint_callbacks
+    callbacks = [] if lightning_internals.option(trainer, "fast_dev_run") else trainer.checkpoint_callbacks
     locations = [location for callback in callbacks if (location := getattr(callback, "dirpath", None))]
     folders = [folder for location in locations if (folder := local_path(location))]
     if locations and not folders:

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import torch
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, distributed
 
@@ -27,7 +26,7 @@ from lightning_dp.strategy.base import PrivateStrategy
 _RECORD = "record.json"
 
 
-class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
+class DistributedDPStrategy(PrivateStrategy, lightning_internals.AroundLaunch):
     """`DPStrategy` on several processes, started by Lightning's DDP launchers, torchrun or SLURM.
 
     Every process must build the same whole dataset. Each samples its own share of the units, and one all-reduce in
@@ -123,13 +122,10 @@ class DistributedDPStrategy(PrivateStrategy, DDPStrategy):
         if distributed.is_initialized() and distributed.get_backend() == "gloo":
             distributed.destroy_process_group()
 
-    def _configure_launcher(self) -> None:
-        super()._configure_launcher()
-        if self.start_method != "popen":
-            lightning_internals.wrap_launch(self, self._launch_and_collect)
-
-    def _launch_and_collect(self, launch: Any, *args: Any, **kwargs: Any) -> Any:
+    def launch(self, launch: Any, *args: Any, **kwargs: Any) -> Any:
         """A spawned process's state does not come back by itself. Its journal does, even if it is killed."""
+        if self.start_method == "popen":
+            return launch(*args, **kwargs)
         fits, model = kwargs["trainer"].state.fn == TrainerFn.FITTING, self.lightning_module
         assert model is not None
         provenance.pack(model)

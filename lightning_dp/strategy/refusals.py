@@ -40,7 +40,7 @@ def refuse_trainer_settings(trainer: Trainer) -> None:
         "`training_step(dataloader_iter)` fetches its own batches. Write `training_step(batch, batch_idx)`.",
     )
     refuse_if(
-        vars(trainer)["overfit_batches"],
+        lightning_internals.option(trainer, "overfit_batches"),
         "`overfit_batches` repeats the same batches, so they are not Poisson samples. Train on a `Subset` instead.",
     )
     refuse_if(
@@ -54,12 +54,12 @@ def refuse_trainer_settings(trainer: Trainer) -> None:
 
 def refuse_pairings(trainer: Trainer, policy: Policy) -> None:
     refuse_if(
-        lightning_internals.is_fast_dev_run(trainer) and policy.dataset_ledger,
+        lightning_internals.option(trainer, "fast_dev_run") and policy.dataset_ledger,
         "`fast_dev_run` would spend the whole ε on a step or two, and charge it to the dataset's ledger for good. "
         "Try the code on made-up data, with no `ledger`.",
     )
     refuse_if(
-        policy.settings.bands != 1 and vars(trainer)["reload_dataloaders_every_n_epochs"],
+        policy.settings.bands != 1 and lightning_internals.option(trainer, "reload_dataloaders_every_n_epochs"),
         "Correlated noise needs each example to keep its place in the dataset, which a reloaded loader may change. "
         "Use `bands=1`, or leave `reload_dataloaders_every_n_epochs` at 0.",
     )

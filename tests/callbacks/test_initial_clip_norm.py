@@ -14,6 +14,7 @@ from lightning_dp import (
     PrivacyError,
     PrivacyUnits,
 )
+from lightning_dp.accounting import Receipt
 from lightning_dp.core import QuantileSearch
 from tests.accounting.helpers import composed
 from tests.callbacks.test_layer_noise import two_layers
@@ -64,7 +65,7 @@ def test_it_is_charged_once_and_kept_on_resume():
 def test_all_its_counts_together_are_one_release_at_sigma(groups):
     moves = []
     spy = SimpleNamespace(add_normal=lambda values, std: moves.append(values / std))
-    QuantileSearch(0.9, 0.1).release(torch.ones(groups, 1), 100, 2.0, spy, SimpleNamespace(world_size=1))
+    QuantileSearch(0.9, 0.1).release(torch.ones(groups, 1), 100, Receipt(2.0), spy, SimpleNamespace(world_size=1))
     assert float(torch.cat(moves).norm()) == pytest.approx(1 / 2.0)
 
 

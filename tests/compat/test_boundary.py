@@ -13,13 +13,6 @@ FILES = [path for folder in ("lightning_dp", "recipes") for path in sorted((ROOT
 TREES = {
     path.relative_to(ROOT).as_posix(): ast.parse(path.read_text()) for path in FILES if "_compat" not in path.parts
 }
-#: Files whose private accesses have yet to move. Add none.
-NOT_MOVED = {
-    "lightning_dp/auditing/trial.py",
-    "lightning_dp/callbacks/gradient_diagnostics.py",
-    *(f"lightning_dp/strategy/{name}.py" for name in ("distributed", "guarding", "progress", "recovery", "refusals")),
-    "lightning_dp/strategy/single_device.py",
-}
 
 LIBRARIES = {"torch", "lightning", "torchmetrics"}
 LOOPS = {"fit_loop", "validate_loop", "test_loop", "predict_loop"}
@@ -81,7 +74,7 @@ def private_accesses(tree):
 
 
 def test_no_private_access_is_outside_compat():
-    found = {name: private_accesses(tree) for name, tree in TREES.items() if name not in NOT_MOVED}
+    found = {name: private_accesses(tree) for name, tree in TREES.items()}
     assert {name: accesses for name, accesses in found.items() if accesses} == {}
 
 

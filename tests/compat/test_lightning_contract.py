@@ -148,11 +148,11 @@ def test_settings_are_where_they_are_read():
     assert (trainer.default_root_dir, trainer.strategy.root_device.type) == ("elsewhere", "meta")
 
 
-def test_a_launch_can_be_wrapped():
-    trainer = plain_trainer(strategy=DDPStrategy(start_method="spawn"), devices=2)
+def test_a_launch_can_be_wrapped(monkeypatch):
+    monkeypatch.setattr(compat.AroundLaunch, "launch", lambda *_, trainer, **__: launches.append(trainer))
+    trainer = plain_trainer(strategy=compat.AroundLaunch(start_method="spawn"), devices=2)
     assert list(map(compat.spawns_processes, [trainer.strategy, DDPStrategy(), SingleDeviceStrategy()])) == [1, 0, 0]
     launches = []
-    compat.wrap_launch(trainer.strategy, lambda launch, *args, **kwargs: launches.append(kwargs["trainer"]))
     trainer.fit(Logging(), loader())
     assert launches == [trainer]
 
