@@ -61,6 +61,8 @@ nav:
       - how-to/report.md
       - how-to/audit.md
       - how-to/summaries.md
+      - how-to/own-loop.md
+      - how-to/extend.md
   - Recipes:
       - recipes/index.md
       - recipes/retinopathy.md
@@ -71,6 +73,7 @@ nav:
       - guarantee.md
       - state.md
       - accounting.md
+      - architecture.md
   - results.md
   - Reference:
       - reference/api.md

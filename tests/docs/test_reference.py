@@ -21,6 +21,13 @@ def test_the_reference_has_every_public_name():
     assert public - headings == set()
 
 
+def test_the_central_classes_are_where_the_architecture_page_says():
+    rows = re.findall(r"^\| `(\w+)` \| `([\w/]+\.py)` \|", PAGES["docs/architecture.md"], re.MULTILINE)
+    assert len(rows) == 20
+    for name, path in rows:
+        assert re.search(rf"^class {name}\b", (ROOT / "lightning_dp" / path).read_text(encoding="utf-8"), re.MULTILINE)
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_the_source_files_that_a_page_names_exist(page):
     for path in re.findall(r"`((?:\w+/)*\w+\.py)`", PAGES[page]):
