@@ -21,9 +21,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_dp.accounting import CHECKPOINT_KEY, Ledger
 
 _MARK = "_privacy_ledgers"
+_TRAINED = "trained_parameters"
 _NOT_PRIVATE = json.dumps(Ledger(run_id="", caveats={"unaccounted_start"}).to_dict())
 # Training moves nearly every entry of a parameter, so about this many of them identify it.
 _SAMPLE_SIZE = 256
+# Weights are often stored at half their precision.
+_PRECISIONS = (None, torch.float16, torch.bfloat16)
 
 _ledger_of_digest: dict[int, str] = {}
 _private_fits: "weakref.WeakSet[Trail]" = weakref.WeakSet()
@@ -58,6 +61,12 @@ class Trail:
         """Remember the present values. Returns the parameters that the fit has changed."""
         return _remember(self._model.parameters(), self._before, _as_text(ledger))
 
+    def note_saved(self, state_dict: Mapping[str, Any], ledger: Ledger) -> None:
+        """A checkpoint may hold other values than the model does, such as their running average."""
+        named = self._model.named_parameters()
+        saved = {state_dict[name]: self._before.get(value) for name, value in named if name in state_dict}
+        _remember(saved, saved, _as_text(ledger))
+
     def end(self, ledger: Ledger) -> None:
         """Only what has changed stays marked, so a refused fit leaves the model as it was."""
         _private_fits.discard(self)
@@ -85,7 +94,7 @@ def note_plain_training() -> None:
 
 
 def _own_trails(module: nn.Module) -> list[str]:
-    digests = _digests(module.parameters(recurse=False)).values()
+    digests = (hash(_sample(parameter)) for parameter in module.parameters(recurse=False))
     remembered = {_ledger_of_digest[digest] for digest in digests if digest in _ledger_of_digest}
     return sorted(remembered.union(vars(module).get(_MARK, ())))
 
@@ -97,36 +106,38 @@ def _as_text(ledger: Ledger) -> str:
 
 
 def _mark(model: nn.Module, parameters: Iterable[Tensor], text: str) -> None:
-    """On each module that holds one of the parameters, since it may be taken out and used alone."""
+    """On each module above one of the parameters. It may be taken out and used alone, or absorb its adapter."""
     chosen = set(parameters)
     for module in model.modules():
-        if module is model or not chosen.isdisjoint(module.parameters(recurse=False)):
+        if module is model or not chosen.isdisjoint(module.parameters()):
             vars(module)[_MARK] = [text]
 
 
 def _remember(parameters: Iterable[Tensor], before: Any, text: str) -> list[Tensor]:
     changed = []
     for parameter in parameters:
-        sample = _sample(parameter)
-        if hash(sample) != before.get(parameter):
+        samples, old = [_sample(parameter, dtype) for dtype in _PRECISIONS], before.get(parameter) or ()
+        if not old or hash(samples[0]) != old[0]:
             changed.append(parameter)
-            # A new model may hold a constant too. And values that are known already were loaded, and not learned.
-            if len(set(sample)) > 1 and not (text == _NOT_PRIVATE and hash(sample) in _ledger_of_digest):
-                _ledger_of_digest[hash(sample)] = text
+        # A new model may hold a constant too. And values that are known already were loaded, and not learned.
+        for digest in (hash(sample) for sample in samples if len(set(sample)) > 1):
+            if digest not in old and not (text == _NOT_PRIVATE and digest in _ledger_of_digest):
+                _ledger_of_digest[digest] = text
     return changed
 
 
-def _digests(parameters: Iterable[Tensor]) -> dict[Tensor, int]:
-    return {parameter: hash(_sample(parameter)) for parameter in parameters}
+def _digests(parameters: Iterable[Tensor]) -> dict[Tensor, list[int]]:
+    return {parameter: [hash(_sample(parameter, dtype)) for dtype in _PRECISIONS] for parameter in parameters}
 
 
-def _sample(parameter: Tensor) -> tuple[complex, ...]:
+def _sample(parameter: Tensor, dtype: torch.dtype | None = None) -> tuple[complex, ...]:
     """Empty where the values are not plainly there, as in a lazy, sharded or quantised parameter."""
-    is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
+    is_plain = type(parameter) in (nn.Parameter, Tensor) and parameter.layout == torch.strided
     if not (is_plain and parameter.device.type in ("cpu", "cuda", "mps") and parameter.untyped_storage().nbytes()):
         return ()
     values = parameter.detach().flatten()
-    return tuple(values[:: 1 + len(values) // _SAMPLE_SIZE].tolist())
+    values = values[:: 1 + len(values) // _SAMPLE_SIZE].cpu()
+    return tuple((values.to(dtype) if dtype and values.is_floating_point() else values).tolist())
 
 
 def _before_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -136,6 +147,13 @@ def _before_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for group in optimizer.param_groups:
         for parameter, digest in _digests(group["params"]).items():
             _before_plain_training.setdefault(parameter, digest)
+
+
+def list_trained_parameters(model: nn.Module, checkpoint: dict[str, Any]) -> None:
+    """Name in the checkpoint's record those values that training has made. The others may be public."""
+    saved = checkpoint.get("state_dict", {})
+    names = (name for name, _ in model.named_parameters() if name in saved)
+    checkpoint[CHECKPOINT_KEY][_TRAINED] = [name for name in names if hash(_sample(saved[name])) in _ledger_of_digest]
 
 
 def mark_loaded(model: Any, checkpoint: Mapping[str, Any]) -> None:
@@ -150,6 +168,8 @@ def mark_loaded(model: Any, checkpoint: Mapping[str, Any]) -> None:
         if _MARK in vars(module) and set(module.parameters()) <= set(loaded):
             del vars(module)[_MARK]
     _mark(model, loaded, text)
+    trained = set(record.get(_TRAINED, ())) if isinstance(record, dict) else set()
+    _remember((value for name, value in model.named_parameters() if name in trained), {}, text)
 
 
 register_optimizer_step_pre_hook(_before_optimizer_step)

@@ -31,8 +31,8 @@ class Private:
 class PrivacyCallback(Callback):
     """Subclass it to package choices about privacy. It refuses to run without a private strategy.
 
-    A callback only chooses. The core samples, clips, adds the noise and keeps the ledger, so no choice can make the
-    reported ε untrue.
+    A callback only chooses. The core samples, clips, adds the noise and keeps the ledger, so nothing that it sets on
+    the draft can make the reported ε untrue.
 
     Example:
         ```python

@@ -41,8 +41,8 @@ class Training:
         self._unfreezing = Unfreezing(self._model, optimizer, self.plan.budget.phases if self.plan.budget else ())
         self._order = StableOrder(runner.step.device) if self.plan.bands > 1 else None
         self.has_begun = False
-        self._trail = provenance.Trail(self._model)
-        self._trail.begin(self.ledger)
+        self.trail = provenance.Trail(self._model)
+        self.trail.begin(self.ledger)
 
     @property
     def is_over(self) -> bool:
@@ -95,18 +95,18 @@ class Training:
 
     def end_epoch(self) -> None:
         self.step.unclipped_fractions.clear()
-        self._trail.note(self.ledger)
+        self.trail.note(self.ledger)
 
     def update_record(self) -> None:
         """Before the record is saved."""
         self.step.clip_norms.remember()
-        self._trail.note(self.ledger)
+        self.trail.note(self.ledger)
         self.books.dataset_budget.note_resumable()
 
     def close(self, has_ended: bool) -> None:
         """A run that was cut off has not ended, and a restart goes on counting its steps."""
         try:
-            self._trail.end(self.ledger)
+            self.trail.end(self.ledger)
         finally:
             self.books.journal.close(has_ended)
         self.update_record()

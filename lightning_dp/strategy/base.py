@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
+from lightning_dp import provenance
 from lightning_dp._compat import lightning_internals
 from lightning_dp.accounting import Ledger, PrivacyReport
 from lightning_dp.accounting.checkpoint import local_path
@@ -84,7 +85,7 @@ class PrivateStrategy(Private, Strategy):
         self._stand_in: StandIn | None = None
         self._has_ticket = False
         self._loaded_from: list[Path] = []
-        self._hyperparameters = Hyperparameters()
+        self._hyperparameters = Hyperparameters(self._earlier_units)
         self._validation_guard: ValidationGuard | None = None
 
     def __repr__(self) -> str:
@@ -200,6 +201,10 @@ class PrivateStrategy(Private, Strategy):
     def _with_earlier_runs(self, ledger: Ledger) -> Ledger:
         return with_earlier_runs(ledger, self.lightning_module, self.settings)
 
+    def _earlier_units(self) -> int | None:
+        ledgers = provenance.ledgers_of(self.lightning_module) if self.lightning_module else []
+        return min((ledger.plan.units for ledger in (self.record.ledger, *ledgers) if ledger.plan), default=None)
+
     def _books(self, trainer: Trainer) -> Books:
         self._copies.add(self.record)
         folders = checkpoints.checkpoint_folders(trainer)
@@ -271,6 +276,7 @@ class PrivateStrategy(Private, Strategy):
         self.record.note_folders([path.parent] if path else [])
         if fit is not None:
             fit.update_record()
+            fit.training.trail.note_saved(checkpoint.get("state_dict", {}), fit.training.ledger)
             if path and self.is_global_zero:
                 fit.journal.keep_in(path.parent)
         ledger = copy.deepcopy(self.record.ledger)
@@ -278,6 +284,7 @@ class PrivateStrategy(Private, Strategy):
             self._with_earlier_runs(ledger)
         ledger.is_chosen |= checkpoints.is_chosen_checkpoint(self._trainer, filepath)
         replace(self.record, ledger=ledger).save_into(checkpoint)
+        provenance.list_trained_parameters(self._trainer.lightning_module, checkpoint)
         self._hyperparameters.filter_checkpoint(checkpoint)
         if path and self.is_global_zero and type(self.checkpoint_io) is TorchCheckpointIO:
             with replacing(path) as partial:  # Lightning's own move is a copy between file systems

@@ -13,6 +13,7 @@ import yaml
 from lightning.pytorch.loggers import CSVLogger, Logger
 from torch.utils.data import DataLoader
 
+from lightning_dp.guards.logs.hyperparameters import holds_data
 from tests.helpers import Task, classify, mlp, quiet_trainer, table
 
 NAMES = [f"patient-{row}" for row in range(64)]
@@ -31,6 +32,9 @@ HOLDERS = {
     "list": lambda: NAMES,
     "records": lambda: [{"name": name} for name in NAMES],
     "dict of rows": lambda: dict.fromkeys(NAMES, 1),
+    "lists by class": lambda: {"ill": NAMES[:30], "well": NAMES[30:]},
+    "notes by id": lambda: {f"P{row}": name for row, name in enumerate(NAMES)},
+    "corpus": lambda: "\n".join(NAMES),
     "dataset": lambda: torch.utils.data.Subset(NAMES, [63]),
     "nested": lambda: {"a": [argparse.Namespace(config=Config(np.array(NAMES)))]},
 }
@@ -81,3 +85,20 @@ def test_no_file_gets_data_and_all_get_the_settings(holder, tmp_path):
     assert "rows" in model.hparams
     assert Saving.load_from_checkpoint(tmp_path / "last.ckpt", rows=[1]).hparams == {"rows": [1], **SETTINGS}
     assert "log_hyperparams" not in vars(once)
+
+
+def test_a_module_is_saved_unless_it_holds_a_table():
+    net = torch.nn.Sequential(*(torch.nn.Conv2d(1, 1, 3) for _ in range(20)), torch.nn.LSTM(2, 2))
+    assert not holds_data(net, units=16)
+    net[0].rows = pd.DataFrame({"name": NAMES})
+    assert holds_data(net, units=16)
+
+
+@pytest.mark.filterwarnings("ignore:`rows` could hold")
+def test_a_later_trainer_knows_the_size_of_the_training_set():
+    model = Saving(NAMES)
+    model.test_step = lambda batch: None
+    quiet_trainer().fit(model, DataLoader(table(), 16))
+    (trainer := quiet_trainer()).test(model, DataLoader(table(4)), verbose=False)
+    trainer.save_checkpoint("last.ckpt")
+    assert b"patient-63" not in Path("last.ckpt").read_bytes()

@@ -11,22 +11,24 @@ from typing import Any
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from lightning_dp._compat import lightning_logs
+from lightning_dp._compat.lightning_internals import MODULE_RECORDS
 from lightning_dp.engine.trees import filled_slots
 from lightning_dp.guards.no_trace.reach import fixed_parts
 
 _CHECKPOINT_KEYS = (LightningModule.CHECKPOINT_HYPER_PARAMS_KEY, LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY)
-# A module's weights are in the checkpoint anyway.
-_SETTINGS = (str, int, float, complex, type(None), type, enum.Enum, os.PathLike, range, nn.Module)
+_SETTINGS = (str, int, float, complex, type(None), type, enum.Enum, os.PathLike, range)
 
 
 class Hyperparameters:
     """Leaves data out of what checkpoints and loggers get. The module's own `hparams` stay whole."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier_units: Callable[[], int | None]) -> None:
+        """`earlier_units` gives the size of the model's last training set, for a Trainer that has none."""
+        self._earlier_units = earlier_units
         self._units: int | None = None
         self._waiting: list[Callable[[], None]] | None = None
         self._announced: set[str] = set()
@@ -63,7 +65,8 @@ class Hyperparameters:
 
     def _without_data(self, given: Any) -> Any:
         values = given if isinstance(given, Mapping) else getattr(given, "__dict__", {})
-        dropped = {name for name, value in values.items() if holds_data(value, self._units)}
+        units = self._units or self._earlier_units()
+        dropped = {name for name, value in values.items() if holds_data(value, units)}
         if new := dropped - self._announced:
             self._announced |= new
             rank_zero_warn(
@@ -75,23 +78,40 @@ class Hyperparameters:
 
 
 def holds_data(value: Any, units: int | None) -> bool:
-    """Whether it leads to a table, an array or a dataset, or to a list with room for an entry for every unit."""
-    waiting, seen = [value], {}
+    """Whether it leads to a table, an array or a dataset, or has room for an entry for every unit."""
+    waiting, seen, entries = [(value, False)], {}, 0
     while waiting:
-        value = waiting.pop()
+        value, is_in_module = waiting.pop()
+        if isinstance(value, str) and not is_in_module and units and len(value.split(maxsplit=units)) >= units:
+            return True
         if isinstance(value, _SETTINGS) or id(value) in seen or getattr(value, "ndim", None) == 0:
             continue
         seen[id(value)] = value
-        if _is_table(value):
+        if isinstance(value, nn.Module):
+            waiting += ((item, True) for name, item in vars(value).items() if name not in MODULE_RECORDS)
+        elif is_in_module and isinstance(value, Tensor):  # A module's tensors are its weights and caches.
+            continue
+        elif _is_table(value):
             return True
-        is_configuration = isinstance(value, Mapping) and all(str(key).isidentifier() for key in value)
-        if isinstance(value, Mapping | MutableSequence | tuple | set | frozenset):
-            if units and len(value) >= units and not is_configuration:
+        elif isinstance(value, Mapping | MutableSequence | tuple | set | frozenset):
+            items = list(value.values() if isinstance(value, Mapping) else value)
+            own = 0 if _is_configuration(value) else len(items)
+            entries += 0 if is_in_module else own  # The layers' many short tuples say nothing together.
+            if units and max(own, entries) >= units:
                 return True
-            waiting += value.values() if isinstance(value, Mapping) else value
+            waiting += ((item, is_in_module) for item in items)
         else:
-            waiting += [*getattr(value, "__dict__", {}).values(), *filled_slots(value).values(), *fixed_parts(value)]
+            parts = (*getattr(value, "__dict__", {}).values(), *filled_slots(value).values(), *fixed_parts(value))
+            waiting += ((part, is_in_module) for part in parts)
     return False
+
+
+def _is_configuration(value: Any) -> bool:
+    """Settings have names, and values of several types. Records under their ids are all of one."""
+    if not isinstance(value, Mapping):
+        return False
+    is_mixed = len(set(map(type, value.values()))) > 1 and all(str(key).isidentifier() for key in value)
+    return is_mixed or all(isinstance(item, nn.Module | nn.Parameter) for item in value.values())
 
 
 def _is_table(value: Any) -> bool:

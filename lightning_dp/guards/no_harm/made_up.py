@@ -110,12 +110,16 @@ class Template:
             sizes |= {axis: size + self._size(axis) - shortest for axis in axes}
         return self.made_up.resized(sizes)
 
-    def search(self, accepts: Callable[[MadeUp], bool], resizes: bool = True) -> MadeUp | None:
+    def with_no_sizes(self) -> MadeUp:
+        """For a step that accepts no made-up input, so that nothing tells which sizes the model fixes."""
+        return self.made_up.resized({axis: _SIZES[0] for axes in (*self._varying, *self._constant) for axis in axes})
+
+    def search(self, accepts: Callable[[MadeUp], bool]) -> MadeUp | None:
         """The first made-up batch, in a fixed order, that the step `accepts`."""
         starts = map(self.with_short_axes, _SIZES if self._varying else _SIZES[:1])
         found = next(filter(accepts, (replace(start, fill=fill) for start in starts for fill in FILLS)), None)
-        if found is None or not resizes:
-            return found
+        if found is None:
+            return None
         for axes in self._constant:
             # Sizes can be equal by chance, so if these do not shrink together, try them by position, and then alone.
             by_position = [[axis for axis in axes if axis[1] == position] for position in {axis[1] for axis in axes}]

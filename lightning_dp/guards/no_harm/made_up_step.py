@@ -9,14 +9,17 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_dp._compat.patching import replaced
+from lightning_dp.engine.engine import plain_gradient
 from lightning_dp.engine.seeding import seeded
 from lightning_dp.engine.single_example import SingleExampleMode, loss_in
 from lightning_dp.errors import PrivacyError
 from lightning_dp.guards.no_harm.influence import CheckedOnTheCpu
 from lightning_dp.guards.no_harm.made_up import MadeUp, Template
 from lightning_dp.guards.no_trace.guard import StateGuard
+from lightning_dp.guards.startup.single_passes import Sketch
 
 
 class Failed(Exception):
@@ -50,33 +53,44 @@ class MadeUpStep:
             raise Failed from None
         return 0.0 if loss is None else float(loss.detach())
 
-    def find(self, template: Template, real_batch: Callable[[], Any], resizes: bool) -> MadeUp | None:
+    def find(self, template: Template) -> MadeUp | None:
         """One with a finite loss if there is any, since the step may stop short without one."""
         for needs_finite_loss in (True, False):
             self._any_ran = False
-            accepts = partial(self._accepts, template=template, real=real_batch, needs_finite_loss=needs_finite_loss)
-            if (found := template.search(accepts, resizes)) or not self._any_ran:
+            accepts = partial(self._accepts, full_size=template.made_up, needs_finite_loss=needs_finite_loss)
+            if (found := template.search(accepts)) or not self._any_ran:
                 return found
         return None
 
-    def _accepts(self, made_up: MadeUp, template: Template, real: Callable[[], Any], needs_finite_loss: bool) -> bool:
-        """The step must run on it, and what it then builds lazily must serve real examples, whose sizes are others."""
+    def _accepts(self, made_up: MadeUp, full_size: MadeUp, needs_finite_loss: bool) -> bool:
+        """The step must run on it, and what it then builds lazily must serve examples of the real size."""
+        full_size = replace(full_size, fill=made_up.fill)
         try:
             with self.undone():
                 loss = self.loss(made_up.batch())
                 self._any_ran = True
                 if needs_finite_loss and not math.isfinite(loss):
                     return False
-                if made_up.shapes == template.made_up.shapes or not self._guard.snapshot.changed():
+                if made_up.shapes == full_size.shapes or not self._guard.snapshot.changed():
                     return True
-                after_this = self.loss(real())
         except Failed:
             return False
-        with contextlib.suppress(Failed), self.undone():
-            self.run(replace(template.made_up, fill=made_up.fill).batch())
-            after_full_size = self.loss(real())
-            return math.isclose(after_this, after_full_size, rel_tol=1e-3, abs_tol=1e-6) or math.isnan(after_full_size)
-        return True
+        usual = self._gradient_after(full_size, full_size)
+        if usual is None or not usual.isfinite().all():
+            return True
+        after_this, again = self._gradient_after(made_up, full_size), self._gradient_after(full_size, full_size)
+        if after_this is None or again is None:
+            return False
+        return bool((after_this - usual).norm() <= 1e-5 * usual.norm() + 10 * (again - usual).norm())
+
+    def _gradient_after(self, first: MadeUp, second: MadeUp) -> Tensor | None:
+        """The loss alone would miss a change behind a layer that starts at zero."""
+        parameters = [parameter for parameter in self._guard.model.parameters() if parameter.requires_grad]
+        with contextlib.suppress(Exception), self.undone():
+            self.run(first.batch())
+            with self._guard.plain_pass():
+                return Sketch.of(plain_gradient(self.run(second.batch()), parameters), parameters).rows
+        return None
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:

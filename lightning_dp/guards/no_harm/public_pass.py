@@ -51,9 +51,9 @@ class PublicPass:
         """A batch of one with no record's shapes. All rows of a tensor have the same, so there they are public."""
         self._population = population
         with self._guard.step():
-            if self.fetches_with_user_code and self._find():
-                return self._batch()
-            return self._template().with_short_axes().batch()
+            if not self.fetches_with_user_code:
+                return self._template().made_up.batch()
+            return self._batch() if self._find() else self._template().with_no_sizes().batch()
 
     def prepare(self, population: Population, is_needed: bool, progress: Callable[[], None]) -> None:
         """Before step 1. Where records can differ in shape, whether the step writes could depend on one of them."""
@@ -87,7 +87,7 @@ class PublicPass:
             return self._state
         if (given := getattr(self._module, "example_batch", None)) is not None:
             self._batch, others = lambda: copy.deepcopy(given), [MadeUp.like(given), *MadeUp.like(given).variants()]
-        elif found := self._step.find(self._template(), lambda: self._real(0), resizes=self.fetches_with_user_code):
+        elif found := self._step.find(self._template()):
             self._batch, others = found.batch, found.variants()
         else:
             return None

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_dp import messages
 from lightning_dp.engine.trees import flatten, rebuild
 from lightning_dp.engine.withheld import withhold, withhold_leaf
 from lightning_dp.errors import PrivacyError
@@ -72,6 +73,13 @@ class PublicState:
         attributes = {id(write.owner) for write in from_batch if write.holder.has_attributes}
         if attributes - self._frozen and not self._survives_placeholders():
             self._frozen |= attributes
+        elif attributes - self._frozen and self._spoils_evaluation():
+            self._frozen |= attributes
+            names = ", ".join(sorted({f"`{write.name}`" for write in from_batch if write.holder.has_attributes}))
+            messages.warn(
+                f"The model reads in eval mode what `training_step` computes from its batch ({names}). That would "
+                "record private data, so it keeps its present value. Estimate it with `lightning_dp.private_mean`."
+            )
 
     def advance(self, seed: int, only_registered: bool = False) -> None:
         """Make the pass, and keep what it writes. If it fails, the state stays as it is."""
@@ -143,14 +151,29 @@ class PublicState:
         """Whether the model still runs with them, and with the last public values. A cache may do neither."""
         for uses_public_values in (False, True):
             with contextlib.suppress(Failed), self._step.undone():
-                names, placeholders = set(self.withheld_names), self._withhold(self._writes(0))
-                self.withheld_names = names
+                placeholders = self._try_placeholders()
                 if uses_public_values:
                     _restore_public_values(placeholders)
                 if not math.isnan(self._step.loss(self._batch())):
                     continue
             return False
         return True
+
+    def _spoils_evaluation(self) -> bool:
+        """Whether the placeholders turn a loss in eval mode into NaN, as a running statistic's would."""
+        losses = []
+        for prepare in (self._try_placeholders, lambda: None):
+            with contextlib.suppress(Failed), self._step.undone():
+                prepare()
+                for module in self._guard.model.modules():
+                    module.training = False
+                losses.append(self._step.loss(self._batch()))
+        return list(map(math.isnan, losses)) == [True, False]
+
+    def _try_placeholders(self) -> dict[Hashable, Write]:
+        names, placeholders = set(self.withheld_names), self._withhold(self._writes(0))
+        self.withheld_names = names
+        return placeholders
 
 
 def _restore_public_values(placeholders: dict[Hashable, Write]) -> None:

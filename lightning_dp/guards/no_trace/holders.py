@@ -374,7 +374,7 @@ class Pickled(Contents):
 
 
 def _are_equal(first: Any, second: Any) -> bool:
-    return first is second or np.array_equal(first, second)
+    return first is second or (first == second if type(first) is range else np.array_equal(first, second))
 
 
 def cannot_undo(name: str) -> PrivacyError:

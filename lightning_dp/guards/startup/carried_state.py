@@ -8,7 +8,7 @@ from lightning_dp.guards.no_harm.dependence import are_alike
 from lightning_dp.guards.no_harm.public_state import writes_to_the_model
 from lightning_dp.guards.no_trace import holders
 from lightning_dp.guards.no_trace.guard import StateGuard
-from lightning_dp.guards.startup.single_passes import SinglePasses
+from lightning_dp.guards.startup.single_passes import MadeUpRow, SinglePasses
 
 _NO_MADE_UP_INPUT = (
     "Private training makes that update in a pass on made-up input, and the step runs on none that it has tried. Set "
@@ -17,7 +17,8 @@ _NO_MADE_UP_INPUT = (
 
 
 def refuse_carried_state(passes: SinglePasses, first: int, second: int) -> None:
-    if _differ(passes, (second, second), (first, second)):
+    """State that follows only a batch's shapes, as a cache may, is no loss: each pass builds its own."""
+    if _differ(passes, (second, second), (first, second)) and _follows_values(passes, first, second):
         raise PrivacyError(
             "`training_step` keeps something from one batch in an attribute and uses it on the next, which would "
             "carry private data past the noise. Compute the loss from the batch and the parameters alone."
@@ -41,6 +42,13 @@ def refuse_stalled_state(passes: SinglePasses, row: int) -> None:
     for write in passes.writes([row]):
         if isinstance(write.holder, holders.ListHolder) and write.before is holders.ABSENT:
             raise PrivacyError(f"`training_step` collects values in `{write.name}`. {_NO_MADE_UP_INPUT}")
+
+
+def _follows_values(passes: SinglePasses, first: int, second: int) -> bool:
+    try:
+        return _differ(passes, (MadeUpRow(first), second), (first, second))
+    except Exception:  # The step runs on no made-up values, so it cannot be told.
+        return True
 
 
 def _differ(passes: SinglePasses, usual: tuple[int, ...], other: tuple[int, ...]) -> bool:

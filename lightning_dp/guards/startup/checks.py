@@ -18,6 +18,7 @@ from lightning_dp.engine.arithmetic import ieee_float32
 from lightning_dp.engine.seeding import python_random_state, seeded
 from lightning_dp.engine.trees import leaves_of
 from lightning_dp.errors import PrivacyError
+from lightning_dp.guards.no_harm.made_up import MadeUp
 from lightning_dp.guards.no_trace.guard import StateGuard
 from lightning_dp.guards.startup.carried_state import (
     refuse_carried_state,
@@ -26,7 +27,7 @@ from lightning_dp.guards.startup.carried_state import (
 )
 from lightning_dp.guards.startup.loss import refuse_loss_that_needs_its_batch
 from lightning_dp.guards.startup.routes import FastResult, Unclipped, routes_agree, without_chance
-from lightning_dp.guards.startup.single_passes import SinglePasses
+from lightning_dp.guards.startup.single_passes import MadeUpRow, SinglePasses
 from lightning_dp.guards.user_step import UserStep
 
 _ROWS = 8
@@ -153,7 +154,8 @@ class StartupChecks:
 
     def _on_rows(self, rows: Sequence[int]) -> Any:
         self.progress()
-        return self._step.on_plain_batch(self._batch(rows))
+        batch = self._batch(rows)
+        return self._step.on_plain_batch(MadeUp.like(batch).batch() if isinstance(rows[0], MadeUpRow) else batch)
 
     def _alike(self, batches: list[list[int]]) -> list[list[int]]:
         """Those with the first one's shapes. A buffer may grow with the length of a record, if it is only a cache."""

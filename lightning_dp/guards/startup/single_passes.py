@@ -54,6 +54,10 @@ class Sketch:
         return (self.rows - other.rows).norm(dim=1)
 
 
+class MadeUpRow(int):
+    """Stands for made-up values in the shapes of the row at this position."""
+
+
 class SinglePasses:
     """Plain autograd, one example at a time. `step` takes the positions of rows, and runs the user's step on them."""
 
