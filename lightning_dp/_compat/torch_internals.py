@@ -159,6 +159,8 @@ def add_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
 
 def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     """`left @ right + bias`, without autograd."""
+    if not (right.is_contiguous() or right.T.is_contiguous()):  # On a slice, oneDNN is a thousand times slower.
+        right = right.T.contiguous().T if right.stride(0) == 1 else right.contiguous()
     return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
 
 
