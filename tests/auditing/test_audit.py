@@ -151,7 +151,7 @@ def test_the_model_the_trainer_and_the_ledger_stay_as_they_were():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert ledger.entries == []
     assert trainer.strategy.report().epsilon == trainer.global_step == 0
-    assert dp.trainer.strategy.policy(trainer).dataset_ledger is ledger
+    assert trainer.strategy.policy(trainer).dataset_ledger == ledger.path
 
 
 def test_the_result_does_not_depend_on_the_training_data():

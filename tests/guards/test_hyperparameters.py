@@ -97,7 +97,7 @@ def test_a_module_is_saved_unless_it_holds_a_table():
 @pytest.mark.filterwarnings("ignore:`rows` could hold")
 def test_a_later_trainer_knows_the_size_of_the_training_set():
     model = Saving(NAMES)
-    model.test_step = lambda batch: None
+    model.lr, model.test_step = 0.1, lambda batch: None
     quiet_trainer().fit(model, DataLoader(table(), 16))
     (trainer := quiet_trainer()).test(model, DataLoader(table(4)), verbose=False)
     trainer.save_checkpoint("last.ckpt")

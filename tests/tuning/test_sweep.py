@@ -96,7 +96,7 @@ def test_an_interrupted_trial_counts_and_finished_ones_are_not_run_again():
 
     class Interrupted(Validated):
         def on_train_end(self):
-            if PrivacyBudget.of(self.trainer):
+            if any(isinstance(callback, PrivacyBudget) for callback in self.trainer.callbacks):
                 private_fits.append(self.trainer.strategy.report().epsilon)
                 if len(private_fits) == 2:
                     raise KeyboardInterrupt
