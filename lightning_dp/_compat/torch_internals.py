@@ -217,18 +217,43 @@ def noticing_exports() -> Iterator[list[str]]:
 
 
 @contextlib.contextmanager
-def plain_execution() -> Iterator[None]:
-    """Run checkpointed and compiled regions as ordinary code.
+def checkpoints_as(region: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    """Run each checkpointed region once, as ordinary code inside the context that `region` gives."""
+    checkpoint = torch.utils.checkpoint
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replaced(checkpoint, "_checkpoint_hook", lambda frame: region()))
+
+        def apply(function: Callable[..., Any], _: bool, *args: Any) -> Any:
+            with region():
+                return function(*args)
+
+        stack.enter_context(replaced(checkpoint.CheckpointFunction, "apply", apply))
+        # Only older releases of torch have this function. They skip the recomputation if its output has no graph.
+        if saver := vars(checkpoint).get("_NoopSaveInputs"):
+            stack.enter_context(replaced(saver, "apply", lambda *_: types.SimpleNamespace(grad_fn=None)))
+        yield
+
+
+def _without_reentry(function: Callable[..., Any], preserves_rng: bool, *args: Any) -> Any:
+    return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserves_rng)
+
+
+#: What `pack_padded_sequence` and `pad_packed_sequence` call.
+PACK, UNPACK = torch._pack_padded_sequence, torch._pad_packed_sequence
+
+
+@contextlib.contextmanager
+def plain_execution(recomputes: bool = False) -> Iterator[None]:
+    """Run compiled regions as ordinary code, and checkpointed ones too unless it `recomputes`.
 
     A recomputation would happen outside the mapping, and compiled code hides its operations from the tape.
     """
     checkpoint = torch.utils.checkpoint
     with contextlib.ExitStack() as stack:
-        stack.enter_context(replaced(checkpoint, "_checkpoint_hook", contextlib.nullcontext))
-        stack.enter_context(replaced(checkpoint.CheckpointFunction, "apply", lambda run, _, *args: run(*args)))
-        # Only older releases of torch have this function. They skip the recomputation if its output has no graph.
-        if saver := vars(checkpoint).get("_NoopSaveInputs"):
-            stack.enter_context(replaced(saver, "apply", lambda *_: types.SimpleNamespace(grad_fn=None)))
+        if recomputes:  # The reentrant kind gives no gradient to `torch.autograd.grad`.
+            stack.enter_context(replaced(checkpoint.CheckpointFunction, "apply", _without_reentry))
+        else:
+            stack.enter_context(checkpoints_as(contextlib.nullcontext))
         if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) is not None:
             stack.enter_context(replaced(dynamo, "_stance", dynamo.DynamoStance("force_eager")))
         # Only for speed: told that it is being traced, transformers builds its masks without looking at them.

@@ -15,6 +15,7 @@ class PerSampleGradients(PrivacyCallback):
     Args:
         mode: `"auto"` takes all gradients in one pass wherever that is exact. `"one_by_one"` runs ordinary autograd
             on each example in turn: the same result, slowly, which suits a debugger.
+        padding: Whether examples of different sizes may be padded to a few, where that leaves their gradients alone.
 
     Example:
         ```python
@@ -23,12 +24,13 @@ class PerSampleGradients(PrivacyCallback):
     """
 
     @suggests_arguments
-    def __init__(self, mode: Literal["auto", "one_by_one"] = "auto") -> None:
+    def __init__(self, mode: Literal["auto", "one_by_one"] = "auto", padding: bool = True) -> None:
         require_choice("mode", mode, ("auto", "one_by_one"))
-        self.mode = mode
+        require_choice("padding", padding, (False, True))
+        self.mode, self.padding = mode, padding
 
     def configure_privacy(self, draft: Draft) -> None:
-        draft.set(gradient_mode=self.mode)
+        draft.set(gradient_mode=self.mode, pads=self.padding)
 
 
 class AugmentationMultiplicity(PrivacyCallback):

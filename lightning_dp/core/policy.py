@@ -70,6 +70,8 @@ class Policy:
     views: int = 1
     #: The `mode` of `PerSampleGradients`.
     gradient_mode: str | None = None
+    #: Whether ragged examples may be padded to a few sizes.
+    pads: bool = True
     #: Releases that the steps pay for beside their gradient, such as private metrics.
     requests: tuple[Request, ...] = ()
 

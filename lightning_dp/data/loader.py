@@ -38,6 +38,8 @@ class PhysicalBatch:
     #: The same rows as an ordinary batch, only if raw metrics are logged.
     plain: Any
     ends_step: bool
+    #: The most rows that fit in one pass.
+    most_rows: int | None
 
     def pin_memory(self) -> "PhysicalBatch":
         return replace(self, groups=[examples.map_tensors(torch.Tensor.pin_memory) for examples in self.groups])
@@ -62,7 +64,7 @@ class _Fetcher(Dataset):
         positions, sizes, ends_step = request
         plain = self.rows.batch(positions) if self.with_plain and len(positions) else None
         groups = self.rows.examples(positions, self.pin) if sizes is None else self._units(positions, sizes)
-        return PhysicalBatch(list(groups), len(positions), plain, ends_step)
+        return PhysicalBatch(list(groups), len(positions), plain, ends_step, self.limit)
 
     def _units(self, positions: np.ndarray, sizes: np.ndarray) -> list[Units] | list[SpreadUnit]:
         if len(positions) <= (self.limit or len(positions)):

@@ -35,7 +35,7 @@ class Rows:
         if self.is_in_tensors:
             rows = torch.from_numpy(self._indices(positions))
             return [Examples.from_rows([_take(t, rows, pin_memory) for t in self.dataset.tensors], len(positions))]
-        items = self._items(positions)
+        items = self.items(positions)
         if not isinstance(items, list) or len(items) != len(positions):  # `__getitems__` made a batch of its own
             return Examples.group(self.batch(position) for position in positions[:, None])
         if self.collate is data.default_collate and (stacked := _stack_rows(items)):
@@ -44,12 +44,12 @@ class Rows:
 
     def batch(self, positions: np.ndarray) -> Any:
         """An ordinary batch. Never used for a private gradient, unless it holds one row."""
-        return self.collate(self._items(positions))
+        return self.collate(self.items(positions))
 
     def _indices(self, positions: np.ndarray) -> np.ndarray:
         return positions if self.indices is None else self.indices[positions]
 
-    def _items(self, positions: np.ndarray) -> Any:
+    def items(self, positions: np.ndarray) -> Any:
         indices = self._indices(positions).tolist()
         fetch_many = getattr(self.dataset, "__getitems__", None)
         return fetch_many(indices) if fetch_many else [self.dataset[index] for index in indices]

@@ -121,9 +121,16 @@ class PerExample(Lazy):
     @classmethod
     def of(cls, values: list[Any], branches: Branches) -> Any:
         stand_in = cls(values, branches)
-        return stand_in._value() if any(isinstance(value, _SINGLETONS) for value in values) else stand_in
+        is_constant = len(values) > 1 and not isinstance(values[0], _HASHABLE) and stand_in._is_one_object()
+        return stand_in._value() if is_constant or any(isinstance(value, _SINGLETONS) for value in values) else stand_in
+
+    def _is_one_object(self) -> bool:
+        """Such as the column names that every batch carries. A tensor of its own class has to be copied."""
+        return all(value is self._values[0] for value in self._values) and not isinstance(self._values[0], torch.Tensor)
 
     def _value(self) -> Any:
+        if len(self._values) > 1 and self._is_one_object():
+            return self._values[self._branches.agree([None] * len(self._values))]
         if not all(isinstance(value, _HASHABLE) for value in self._values):
             raise Unmappable(f"the batch holds a `{type(self._values[0]).__name__}`, where tensors would do")
         return self._values[self._branches.agree([(type(value), value) for value in self._values])]

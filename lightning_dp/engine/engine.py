@@ -36,6 +36,9 @@ Step = Callable[[Any, bool], Any]
 class Guard(Protocol):
     """Undoes what a pass writes, so that no example reaches another, or outlives the step, through the model."""
 
+    #: Whether passes outside vmap honour activation checkpointing.
+    recomputes: bool
+
     def data_was_read(self) -> None:
         """Python has seen a value of the batch, so from now on it could be written anywhere, by any means."""
 
@@ -86,9 +89,17 @@ class Engine:
     def is_mapping(self) -> bool:
         return not self._one_by_one
 
-    def twin(self) -> "Engine":
+    def twin(self, step: Step | None = None) -> "Engine":
         """One for a trial, whose findings do not change how this one runs."""
-        return Engine(self._model, self._step, self._one_by_one)
+        return Engine(self._model, step or self._step, self._one_by_one)
+
+    def forget_slow_spots(self) -> None:
+        """The examples will come in another form, and whatever still holds will show again."""
+        self._hints.looped.clear()
+        self._splits_finely = False
+
+    def run_one_by_one(self) -> None:
+        self._one_by_one = True
 
     def map_again(self) -> None:
         """The step has changed, so what kept it off the fast path may be gone."""
@@ -205,6 +216,7 @@ class Engine:
         with torch.enable_grad(), plain_execution(), mapping(examples.size) as level:
             with unmapped():
                 tape = Tape(dict.fromkeys(total.parameters), examples.size, level, self._hints.channels_last, pooling)
+                tape.is_padded = examples.is_padded
                 # Copies, since user code may write to its batch and a pass may have to be repeated.
                 batch = examples.batch(
                     lambda c: tape.mapped(c.clone()) if isinstance(c, Tensor) else PerExample.of(c, branches)
@@ -226,7 +238,7 @@ class Engine:
         for row in rows:
             try:
                 with self._guarded():
-                    with torch.enable_grad(), plain_execution(), SingleExampleMode():
+                    with torch.enable_grad(), plain_execution(self._guard.recomputes), SingleExampleMode():
                         output = self._step(examples.alone(row), False)
                     self._note_outputs(output)
                     gradient = plain_gradient(output, total.parameters)

@@ -1,8 +1,8 @@
 """Examples that were each collated alone, stacked so that they can run together."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ class Examples:
     structure: Structure
     columns: tuple[Tensor | list[Any], ...]
     size: int
+    #: Whether they have been padded for a model that is known to mask it.
+    is_padded: bool = False
 
     @classmethod
     def group(cls, batches_of_one: Iterable[Any]) -> list["Examples"]:
@@ -47,6 +49,21 @@ class Examples:
         structure = flatten(batch, leaves)
         return cls(structure, tuple(leaf.unsqueeze(1) for leaf in leaves), size)
 
+    @classmethod
+    def join(cls, parts: Sequence["Examples"]) -> "Examples":
+        """They must have the same `outline`."""
+        columns = zip(*(part.columns for part in parts), strict=True)
+        joined = tuple(
+            torch.cat(c) if isinstance(c[0], Tensor) else [v for values in c for v in values] for c in columns
+        )
+        return replace(parts[0], columns=joined, size=sum(part.size for part in parts))
+
+    @property
+    def outline(self) -> Hashable:
+        """What examples must share to run in one pass."""
+        kinds = ((column.shape[1:], column.dtype) if isinstance(column, Tensor) else None for column in self.columns)
+        return self.structure, self.is_padded, *kinds
+
     @property
     def tensors(self) -> list[Tensor]:
         return [column for column in self.columns if isinstance(column, Tensor)]
@@ -61,11 +78,11 @@ class Examples:
 
     def select(self, rows: Sequence[int]) -> "Examples":
         columns = tuple(c[list(rows)] if isinstance(c, Tensor) else [c[row] for row in rows] for c in self.columns)
-        return Examples(self.structure, columns, len(rows))
+        return replace(self, columns=columns, size=len(rows))
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Examples":
         columns = tuple(change(column) if isinstance(column, Tensor) else column for column in self.columns)
-        return Examples(self.structure, columns, self.size)
+        return replace(self, columns=columns)
 
 
 def is_stackable(leaf: Any) -> bool:

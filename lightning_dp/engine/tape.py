@@ -54,6 +54,10 @@ class Tape:
     ) -> None:
         self.size = size
         self.channels_last = channels_last
+        #: Whether the examples are padded for a model that is known to mask it.
+        self.is_padded = False
+        #: For the `batch_sizes` of each packed sequence that keeps its padding, [example, time]: which steps are real.
+        self.real_steps: dict[Tensor, Tensor] = {}
         self._level = level
         self._parameters = parameters
         self.anchor = torch.empty((), requires_grad=True, device=next(iter(parameters)).device)

@@ -20,6 +20,7 @@ from lightning_dp.guards.collectives import refusing_collectives
 from lightning_dp.guards.no_harm.public_pass import PublicPass
 from lightning_dp.guards.no_trace.guard import StateGuard
 from lightning_dp.guards.startup.checks import StartupChecks
+from lightning_dp.guards.startup.padding_check import PaddingCheck
 from lightning_dp.guards.user_step import UserStep
 
 
@@ -33,16 +34,21 @@ class StepRunner:
         self._engine = Engine(model, step, one_by_one=policy.gradient_mode == "one_by_one")
         self._public = PublicPass(model, guard, step)
         self._reported_slow_spots: set[str] = set()
+        self._padding: PaddingCheck | None = None
+        #: The most rows in a pass, if the model asks to save memory.
+        self.most_rows: int | None = None
 
     def check(self, population: Population, trainable: list[Tensor], physical_size: int) -> None:
         """All that comes before the first charge."""
         checks = StartupChecks(self.model, self._engine, self._guard, self.step, population, trainable, physical_size)
         with self._secretly_seeded(), self._withheld():
+            self.most_rows = checks.fit_memory()
             checks.choose_route()
             self._public.prepare(population, checks.writes or checks.reads, checks.progress)
             checks.check_state(self._public.has_input, self._policy.settings.log_raw_metrics)
             self._check_outputs(checks, population)
             checks.check_loss()
+            self._padding = checks.choose_padding() if self._policy.pads else None
             if self._policy.views > 1:
                 checks.warn_of_equal_views()
 
@@ -77,7 +83,9 @@ class StepRunner:
             while batch := self._guard.fetch(fetch) if self._public.fetches_with_user_code else fetch():
                 if batch.plain is not None:
                     plain_batches.append((batch.plain, batch.size))
-                yield from map(self.step.ready, batch.groups)
+                check = self._padding
+                ready = check.padding.regroup(batch.groups, check.allows, batch.most_rows) if check else batch.groups
+                yield from map(self.step.ready, ready)
                 if batch.ends_step:
                     return
 

@@ -55,7 +55,7 @@ class Training:
         check_kernels(trainable)
         self._runner.check(loader.population, trainable, physical_size)
         if (search := self.books.policy.initial_clip_norm) and (receipt := self.books.clip_norm_receipt) is not None:
-            self._estimate_clip_norms(search, receipt, loader, trainable, physical_size)
+            self._estimate_clip_norms(search, receipt, loader, trainable, self._physical_size(loader) or physical_size)
         self.has_begun = True
 
     def sum_gradients(self, loader: PoissonLoader, epoch: int) -> None:
@@ -125,7 +125,8 @@ class Training:
 
     def _physical_size(self, loader: PoissonLoader) -> int | None:
         own_limit = loader.rows_in_a_batch if loader.exceeds_own_batches(self.plan.batch_size) else None
-        return self.books.policy.settings.max_physical_batch_size or own_limit
+        limits = self.books.policy.settings.max_physical_batch_size or own_limit, self._runner.most_rows
+        return min(filter(None, limits), default=None)
 
     def _estimate_clip_norms(
         self, search: QuantileSearch, receipt: Receipt, loader: PoissonLoader, trainable: list[Tensor], size: int

@@ -7,6 +7,7 @@ is added later, outside any graph, under a new key each step.
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -42,11 +43,6 @@ def padded_size(size: int) -> int:
     return -(-size // step) * step
 
 
-def outline_of(examples: Examples) -> Hashable:
-    """What examples must share to run in one graph."""
-    return examples.structure, *((tensor.shape[1:], tensor.dtype) for tensor in examples.tensors)
-
-
 class InputBuffer:
     """The fixed memory that graphs read their examples from."""
 
@@ -65,7 +61,7 @@ class InputBuffer:
             target[: examples.size] = source
 
     def examples(self, size: int) -> Examples:
-        return Examples(self._examples.structure, tuple(column[:size] for column in self._examples.columns), size)
+        return replace(self._examples, columns=tuple(column[:size] for column in self._examples.columns), size=size)
 
     def present(self, size: int) -> Tensor:
         return torch.arange(size, device=self._count.device) < self._count
@@ -91,7 +87,7 @@ class Replay(ABC, Generic[Graph]):
         """Add the examples to `total`, or return False and leave that to an ordinary pass."""
         if self.obstacle or any(t.device.type != self.device_type for t in (total.flat, *examples.tensors)):
             return False
-        outline, size = outline_of(examples), padded_size(examples.size)
+        outline, size = examples.outline, padded_size(examples.size)
         is_steady = self._is_steady(total)
         if (outline, size) not in self._graphs and len(self._graphs) >= _MOST_GRAPHS:
             return False

@@ -18,7 +18,7 @@ from lightning_dp.engine.branches import Randomness
 from lightning_dp.engine.clipping import ClippedSum, Gradient
 from lightning_dp.engine.examples import Examples
 from lightning_dp.engine.isolation import Retry
-from lightning_dp.engine.replay.base import KEEPS_CHANGING, InputBuffer, Replay, StepInputs, outline_of, padded_size
+from lightning_dp.engine.replay.base import KEEPS_CHANGING, InputBuffer, Replay, StepInputs, padded_size
 from lightning_dp.engine.replay.recording import Recording, Unrecordable
 from lightning_dp.engine.tape import Unmappable
 from lightning_dp.engine.trees import flatten
@@ -60,7 +60,7 @@ class CpuReplay(Replay[_Graph]):
         self._replays = self._times_wasted = 0
 
     def add(self, examples: Examples, total: ClippedSum) -> bool:
-        outline, size = outline_of(examples), padded_size(examples.size)
+        outline, size = examples.outline, padded_size(examples.size)
         self._sightings[outline, size] += 1
         is_rare = (outline, size) not in self._graphs and self._sightings[outline, size] < self._sightings_needed
         if is_rare or size >= self._too_large.get(outline, math.inf):
@@ -102,7 +102,7 @@ class CpuReplay(Replay[_Graph]):
         try:
             graph = self._on_made_up(examples, total)
             if (load := graph.recording.bytes / graph.recording.kernels / _MOST_BYTES_A_KERNEL) > 1:
-                self._too_large[outline_of(examples)] = size / load / 2
+                self._too_large[examples.outline] = size / load / 2
                 return None
             self._sightings_needed = _SIGHTINGS * max(1, 10 * load)
             randomness.restore()

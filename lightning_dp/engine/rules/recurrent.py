@@ -8,9 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_dp._compat.torch_internals import PACK, UNPACK
+from lightning_dp.engine.arithmetic import precise_dtype
+from lightning_dp.engine.forms import Dense, Outer
 from lightning_dp.engine.rules.linear import whole_linear
-from lightning_dp.engine.rules.registry import RULES, real_and_shared
-from lightning_dp.engine.tape import Tape
+from lightning_dp.engine.rules.registry import RULES, autocast, real_and_shared, rule
+from lightning_dp.engine.tape import Tape, Unmappable
 
 #: The next state, from the projected input, the projected hidden vector and the state.
 Cell = Callable[[Tensor, Tensor, Sequence[Tensor]], Sequence[Tensor]]
@@ -47,17 +50,64 @@ def _one_step(cell: Cell, tape: Tape, input: Tensor, state: Any, *weights: Any) 
 
 
 def _sweep(
-    cell: Cell, tape: Tape, inputs: Tensor, state: Sequence[Tensor], weights: list[Any], backwards: bool
+    cell: Cell,
+    tape: Tape,
+    inputs: Tensor,
+    state: Sequence[Tensor],
+    weights: list[Any],
+    backwards: bool,
+    real_steps: Tensor | None,
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    """One layer in one direction, over [example, time, sequence, feature]."""
+    """One layer in one direction, over [example, time, sequence, feature]. Padding leaves the state as it is."""
     input_weight, hidden_weight, input_bias, hidden_bias, *projection = weights
-    steps, outputs = whole_linear(tape, inputs, input_weight, input_bias).unbind(1), []
-    for from_input in reversed(steps) if backwards else steps:
-        state = cell(from_input, whole_linear(tape, state[0], hidden_weight, hidden_bias), state)
+    from_inputs = whole_linear(tape, inputs, input_weight, input_bias)
+    # One tap serves all the steps: each adds its own part of `offsets`, whose gradient is then that of its product.
+    hiddens: list[Tensor] = []
+    order = slice(None, None, -1 if backwards else 1)
+
+    def of_weight(grad: Tensor) -> Outer:
+        return Outer(grad.flatten(1, 2), torch.stack(hiddens[order], dim=1).flatten(1, 2))
+
+    def of_bias(grad: Tensor) -> Dense:
+        return Dense(grad.sum((1, 2), dtype=precise_dtype(grad.dtype)))
+
+    offsets = torch.zeros_like(from_inputs) if hidden_bias is None else autocast(hidden_bias.detach())
+    offsets = tape.record(offsets.expand_as(from_inputs), [(hidden_weight, of_weight), (hidden_bias, of_bias)])
+    matrix, outputs = autocast(hidden_weight.detach()).T, []
+    masks = [None] * inputs.shape[1] if real_steps is None else real_steps[:, :, None, None].unbind(1)
+    for from_input, offset, is_real in list(zip(from_inputs.unbind(1), offsets.unbind(1), masks, strict=True))[order]:
+        hiddens.append((hidden := autocast(state[0])).detach())
+        new = cell(from_input, hidden @ matrix + offset, state)
         if projection:
-            state = (whole_linear(tape, state[0], projection[0], None), *state[1:])
+            new = (whole_linear(tape, new[0], projection[0], None), *new[1:])
+        state = new if is_real is None else [part.where(is_real, old) for part, old in zip(new, state, strict=True)]
         outputs.append(state[0])
-    return torch.stack(outputs[::-1] if backwards else outputs, dim=1), state
+    return torch.stack(outputs[order], dim=1), state
+
+
+@rule(PACK)
+def _pack(tape: Tape, input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+    """A padded example is packed with its padding, so that examples of any length share a pass."""
+    if not tape.is_padded or input.shape[0 if batch_first else 1] != 1:
+        return NotImplemented
+    rows = tape.whole(input).squeeze(1 if batch_first else 2)
+    batch_sizes = torch.ones(rows.shape[1], dtype=torch.int64, device="cpu")
+    is_real = torch.arange(rows.shape[1], device=rows.device) < tape.whole(lengths).to(rows.device)
+    tape.real_steps[batch_sizes] = is_real
+    return tape.mapped(_where_real(is_real, rows, 0.0)), batch_sizes
+
+
+@rule(UNPACK)
+def _unpack(tape: Tape, data: Tensor, batch_sizes: Tensor, batch_first: bool, filler: float, length: int) -> Any:
+    if (is_real := tape.real_steps.get(batch_sizes)) is None:
+        return NotImplemented
+    rows = _where_real(is_real, tape.whole(data), filler)
+    rows = F.pad(rows, (0, 0) * (rows.dim() - 2) + (0, length - rows.shape[1]), value=filler)
+    return tape.mapped(rows.unsqueeze(1 if batch_first else 2)), tape.mapped(is_real.sum(1, keepdim=True).cpu())
+
+
+def _where_real(is_real: Tensor, rows: Tensor, filler: float) -> Tensor:
+    return rows.masked_fill(~is_real.view(*is_real.shape, *[1] * (rows.dim() - 2)), filler)
 
 
 def _all_steps(cell: Cell, tape: Tape, input: Tensor, *arguments: Any) -> Any:
@@ -66,10 +116,14 @@ def _all_steps(cell: Cell, tape: Tape, input: Tensor, *arguments: Any) -> Any:
         if len(batch_sizes) != len(input):  # One example holds several sequences.
             return NotImplemented
         hidden, batch_first = tape.whole(input).unsqueeze(2), False
+        real_steps = tape.real_steps.get(batch_sizes)
     else:
         initial, weights, has_bias, layers, dropout, training, bidirectional, batch_first = arguments
         hidden = tape.whole(input).transpose(1, 2) if batch_first else tape.whole(input)
+        real_steps = None
     if not real_and_shared(*weights):
+        if real_steps is not None:
+            raise Unmappable("a packed sequence goes through weights that differ between examples")
         return NotImplemented
     directions, initial, finals = 1 + bidirectional, _whole_state(tape, initial), []
     count = len(weights) // (layers * directions)
@@ -80,7 +134,8 @@ def _all_steps(cell: Cell, tape: Tape, input: Tensor, *arguments: Any) -> Any:
             own = list(weights[index * count : (index + 1) * count])
             if not has_bias:
                 own = [*own[:2], None, None, *own[2:]]
-            output, final = _sweep(cell, tape, inputs, [part[:, index] for part in initial], own, direction == 1)
+            state = [part[:, index] for part in initial]
+            output, final = _sweep(cell, tape, inputs, state, own, direction == 1, real_steps)
             outputs.append(output)
             finals.append(final)
         hidden = torch.cat(outputs, dim=-1)

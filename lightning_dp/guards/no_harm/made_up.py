@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from lightning_dp.engine.trees import Structure, flatten, rebuild
+from lightning_dp.engine.trees import Opens, Structure, flatten, rebuild
 from lightning_dp.engine.withheld import Withheld
 
 _SIZES = (2, 4, 8, 16, 32, 64, 128, 256, 512)
@@ -51,9 +51,9 @@ class MadeUp:
     fill: Fill = FILLS[0]
 
     @classmethod
-    def like(cls, batch: Any) -> "MadeUp":
+    def like(cls, batch: Any, opens: Opens | None = None) -> "MadeUp":
         leaves: list[Any] = []
-        structure = flatten(batch, leaves, is_part_of_example)
+        structure = flatten(batch, leaves, opens or is_part_of_example)
         return cls(structure, tuple(map(_maker, leaves)), tuple(map(_shape, leaves)))
 
     def batch(self) -> Any:

@@ -48,12 +48,14 @@ class PublicPass:
         return self._state.without_placeholders() if self._state else contextlib.nullcontext()
 
     def batch_to_show(self, population: Population) -> Any:
-        """A batch of one with no record's shapes. All rows of a tensor have the same, so there they are public."""
+        """A batch of one with no record's shapes. If the step takes no others, those of a tensor's rows are public."""
         self._population = population
         with self._guard.step():
-            if not self.fetches_with_user_code:
-                return self._template().made_up.batch()
-            return self._batch() if self._find() else self._template().with_no_sizes().batch()
+            if self._find():
+                return self._batch()
+            return (
+                self._template().with_no_sizes() if self.fetches_with_user_code else self._template().made_up
+            ).batch()
 
     def prepare(self, population: Population, is_needed: bool, progress: Callable[[], None]) -> None:
         """Before step 1. Where records can differ in shape, whether the step writes could depend on one of them."""

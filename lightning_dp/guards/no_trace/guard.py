@@ -39,6 +39,8 @@ class StateGuard:
         self.snapshot = Snapshot()
         #: Whether, in this step, Python has seen a value of the batch, and whether a pass has written anything.
         self.has_read = self.has_written = False
+        #: Whether plain passes honour activation checkpointing. The start-up check turns it off where it can.
+        self.recomputes = True
         self._after_undo: Callable[[], None] = lambda: None
 
     @contextlib.contextmanager
@@ -66,7 +68,7 @@ class StateGuard:
     @contextlib.contextmanager
     def plain_pass(self) -> Iterator[None]:
         """For passes outside the engine. What they write stays until it is undone."""
-        with torch.enable_grad(), plain_execution(), WriteBarrier(self.before_write):
+        with torch.enable_grad(), plain_execution(self.recomputes), WriteBarrier(self.before_write):
             yield
 
     @contextlib.contextmanager

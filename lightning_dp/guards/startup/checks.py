@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_dp import messages
+from lightning_dp.data.padding import Padding
 from lightning_dp.data.population import Population
 from lightning_dp.engine import Engine, Examples
 from lightning_dp.engine.arithmetic import ieee_float32
@@ -26,11 +27,13 @@ from lightning_dp.guards.startup.carried_state import (
     refuse_stalled_state,
 )
 from lightning_dp.guards.startup.loss import refuse_loss_that_needs_its_batch
+from lightning_dp.guards.startup.memory import share_kept_by_checkpointing
+from lightning_dp.guards.startup.padding_check import PaddingCheck
 from lightning_dp.guards.startup.routes import FastResult, Unclipped, routes_agree, without_chance
 from lightning_dp.guards.startup.single_passes import MadeUpRow, SinglePasses
 from lightning_dp.guards.user_step import UserStep
 
-_ROWS = 8
+_ROWS, _PADDED_ROWS = 8, 4
 _QUIET_SECONDS = 5
 
 
@@ -80,9 +83,45 @@ class StartupChecks:
         self._population, self._parameters, self._physical_size = population, parameters, physical_size
         self._rows = population.spread_rows(_ROWS)
         self._passes = SinglePasses(self._on_rows, guard, parameters)
+        self._precision = parameters[0].dtype
         self.progress = Progress()
         #: Whether the step was seen to write anything, and to read values of the batch into Python.
         self.writes = self.reads = False
+
+    def fit_memory(self) -> int | None:
+        """For a model that checkpoints its activations: the most rows that a pass may take. Call it first.
+
+        One pass over many examples cannot recompute, but a smaller pass saves as much memory. Where even one row
+        would be too many, examples run one at a time, and do recompute.
+        """
+        share = None
+        with contextlib.suppress(Exception), self._snapshot(), self._guard.trial():
+            share = share_kept_by_checkpointing(self._model, lambda: self._on_rows(self._rows[:1]))
+        # A private pass also keeps each layer's output gradient.
+        rows = int(self._physical_size * (share or 0) / 2)
+        self._guard.recomputes = share is not None and rows < 2
+        if self._guard.recomputes:
+            self._engine.run_one_by_one()
+        if rows < 2:
+            return None
+        self._physical_size = rows
+        return rows
+
+    def choose_padding(self) -> PaddingCheck | None:
+        """For examples that differ in size, if the collate function pads them and the engine can run them together."""
+        rows, padding = self._population.rows, None
+        if rows.is_in_tensors or not self._engine.is_mapping:
+            return None
+        with self._snapshot():
+            with contextlib.suppress(Exception), self._guard.trial():  # The collate function may take no pair.
+                padding = Padding.learn(rows.items(np.array(self._rows)), rows.collate)
+            if padding is None:
+                return None
+            batches = self._guard.fetch(lambda: [self._batch([row]) for row in self._rows[:_PADDED_ROWS]])
+            check = PaddingCheck(padding, batches[0], self._engine, self._guard, self._step, self._precision)
+            check.refuse_if_real_rows_differ([Examples.group([batch])[0] for batch in batches])
+        self._engine.forget_slow_spots()
+        return check
 
     def choose_route(self) -> None:
         fast = self._first_pass()
@@ -198,7 +237,7 @@ class StartupChecks:
             with self._snapshot():
                 with _Autocast(self._passes.device) as autocast:
                     self._passes.gradient(self._rows[0])
-                precision = torch.bfloat16 if autocast.was_on else self._parameters[0].dtype
+                precision = self._precision = torch.bfloat16 if autocast.was_on else self._precision
                 if not self._passes.has_drawn:
                     return routes_agree(fast, self._passes, self._rows, precision)
             with without_chance(self._model) as has_worked:

@@ -75,7 +75,7 @@ def routes_agree(fast: FastResult, passes: SinglePasses, rows: Sequence[int], pr
     return is_within(rounding, float(rounding.norm()))
 
 
-class _ConstantDraws(TorchDispatchMode):
+class ConstantDraws(TorchDispatchMode):
     """Makes uniform and normal draws give 0.5, and notes any other kind of draw."""
 
     def __init__(self) -> None:
@@ -103,7 +103,7 @@ def without_chance(model: nn.Module) -> Iterator[Callable[[], bool]]:
     try:
         for module in modes:
             module.training = False
-        with _ConstantDraws() as draws:
+        with ConstantDraws() as draws:
             yield lambda: not draws.has_missed_one
     finally:
         for module, mode in modes.items():
