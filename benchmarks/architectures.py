@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence
 
 HEAD_WIDTH = 64
 PATCH = 16
@@ -10,6 +11,19 @@ PATCH = 16
 
 def mlp(features: int) -> nn.Module:
     return nn.Sequential(nn.Linear(features, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 2))
+
+
+def layer_norm_mlp(features: int, width: int) -> nn.Module:
+    def stage(inputs: int) -> list[nn.Module]:
+        return [nn.Linear(inputs, width), nn.LayerNorm(width), nn.ReLU()]
+
+    return nn.Sequential(*stage(features), *stage(width), nn.Linear(width, 2))
+
+
+def id_table(rows: int, width: int, ids: int) -> nn.Module:
+    """One table for all of a row's ids, as in a click model."""
+    head = nn.Linear(ids * width, 128), nn.ReLU(), nn.Linear(128, 2)
+    return nn.Sequential(nn.Embedding(rows, width), nn.Flatten(), *head)
 
 
 def digit_cnn() -> nn.Module:
@@ -39,6 +53,20 @@ class TwoTables(nn.Module):
     def forward(self, pairs: Tensor) -> Tensor:
         user, item = pairs.unbind(1)
         return self.score(self.hidden(torch.cat((self.users(user), self.items(item)), dim=1)).relu())
+
+
+class PackedGRU(nn.Module):
+    """Classifies padded texts by the state after each one's last real token."""
+
+    def __init__(self, vocabulary: int, width: int) -> None:
+        super().__init__()
+        self.words = nn.Embedding(vocabulary, width)
+        self.gru = nn.GRU(width, 2 * width, batch_first=True)
+        self.classify = nn.Linear(2 * width, 2)
+
+    def forward(self, tokens: Tensor, lengths: Tensor) -> Tensor:
+        packed = pack_padded_sequence(self.words(tokens), lengths.cpu(), batch_first=True, enforce_sorted=False)
+        return self.classify(self.gru(packed)[1][-1])
 
 
 class SelfAttention(nn.Module):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities import move_data_to_device
 from opacus import PrivacyEngine
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -35,8 +36,9 @@ class _Ticks(Callback):
         self._clock.step_ended(ends_epoch=trainer.is_last_batch)
 
 
-def _loader(workload: Workload, device: str) -> DataLoader:
-    return workload.loader(pin_memory=device == "cuda" and workload.dataset.tensors[0].is_cpu)
+def _loader(workload: Workload, device: str, by_person: bool = True) -> DataLoader:
+    is_on_host = all(tensor.is_cpu for tensor in getattr(workload.dataset, "tensors", ()))
+    return workload.loader(device == "cuda" and is_on_host, by_person)
 
 
 def _fit(workload: Workload, device: str, clock: Clock, strategy: Any = "auto") -> None:
@@ -84,15 +86,15 @@ def _opacus_loop(workload: Workload, device: str, clock: Clock, mode: str) -> No
         module=network,
         optimizer=sgd(network),
         criterion=criterion,
-        data_loader=_loader(workload, device),
+        data_loader=_loader(workload, device, by_person=False),  # It protects only rows, and gets as many.
         noise_multiplier=NOISE_MULTIPLIER,
         max_grad_norm=MAX_GRAD_NORM,
         grad_sample_mode=mode,
     )
     reduce = ghost_criterion[0] if ghost_criterion else criterion
 
-    def step(network: nn.Module, batch: list[Tensor]) -> None:
-        batch = [tensor.to(device, non_blocking=True) for tensor in batch]
+    def step(network: nn.Module, batch: Any) -> None:
+        batch = move_data_to_device(batch, torch.device(device))
         with torch.autocast(device, torch.bfloat16, enabled=workload.uses_bf16(device)):
             loss = reduce(opacus_models.example_losses(workload, network, batch))
         loss.backward()

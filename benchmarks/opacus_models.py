@@ -1,14 +1,15 @@
 """The edits with which each model runs under Opacus, and runs fastest. No other contender gets them."""
 
-from collections.abc import Sequence
 from types import MethodType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from opacus.layers import DPGRU
 from torch import Tensor, nn
 
 from benchmarks.architectures import positions_of
-from benchmarks.workloads import IGNORED, CausalLanguageModel, Workload
+from benchmarks.workloads import IGNORED, CausalLanguageModel, CollatedModel, PackedClassifier, Workload
 
 
 def adapt(workload: Workload, mode: str) -> nn.Module:
@@ -18,27 +19,46 @@ def adapt(workload: Workload, mode: str) -> nn.Module:
         _avoid_writes_in_place(network)
     elif workload.name == "timm_vit":
         _move_tokens_into_layers(network)
-    elif workload.name == "hf_gpt2":
+    elif workload.name == "packed_gru":
+        network.gru = _opacus_gru(network.gru)
+    elif workload.name in ("hf_gpt2", "ragged_gpt2"):
         _use_linear_layers(network)
         if mode == "ghost":  # it refuses tied weights
             network.lm_head.weight = nn.Parameter(network.lm_head.weight.detach().clone())
     return network
 
 
-def example_losses(workload: Workload, network: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+def example_losses(workload: Workload, network: nn.Module, batch: Any) -> Tensor:
     """One loss for each example, which ghost clipping needs and a model's own loss does not give."""
     if isinstance(workload.module, CausalLanguageModel):
-        tokens, mask, labels = batch
-        logits = network(tokens, attention_mask=mask, position_ids=positions_of(tokens)).logits
-        targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED)  # shifting the labels spares a copy of the logits
-        return _token_losses(logits, targets).sum(dim=1) / (targets != IGNORED).sum(dim=1)
+        return _text_losses(network, *batch)
+    if isinstance(workload.module, CollatedModel):
+        return _text_losses(network, batch["input_ids"], batch["attention_mask"], batch["labels"])
+    if isinstance(workload.module, PackedClassifier):
+        return _token_losses(network(batch["tokens"], batch["lengths"]), batch["labels"])
     inputs, targets = batch
     losses = _token_losses(network(inputs), targets)
     return losses if losses.ndim == 1 else losses.mean(dim=1)
 
 
+def _text_losses(network: nn.Module, tokens: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
+    """With a label for each text, or for each token."""
+    logits = network(tokens, attention_mask=mask, position_ids=positions_of(tokens)).logits
+    if labels.ndim == 1:
+        return _token_losses(logits, labels)
+    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED)  # shifting the labels spares a copy of the logits
+    return _token_losses(logits, targets).sum(dim=1) / (targets != IGNORED).sum(dim=1)
+
+
 def _token_losses(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none").view_as(targets)
+
+
+def _opacus_gru(gru: nn.GRU) -> nn.Module:
+    """Opacus has a GRU of its own, written in Python, and refuses torch's."""
+    own = DPGRU(gru.input_size, gru.hidden_size, batch_first=gru.batch_first)
+    own.load_state_dict(gru.state_dict())
+    return own
 
 
 def _avoid_writes_in_place(resnet: nn.Module) -> None:

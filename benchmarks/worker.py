@@ -131,7 +131,7 @@ def _train(job: Job, tracks_resident_peak: bool, pipe: Connection, seen: dict[st
     if is_cuda:
         gpu = torch.cuda.get_device_name()
         torch.zeros(1, device="cuda")  # making the context is no part of anyone's first step
-        if job.data_on_device:
+        if job.data_on_device and isinstance(workload.dataset, TensorDataset):
             workload.dataset = TensorDataset(*(tensor.cuda() for tensor in workload.dataset.tensors))
     peak = memory.CudaPeak() if is_cuda else memory.ResidentPeak(workload.module) if tracks_resident_peak else None
 
