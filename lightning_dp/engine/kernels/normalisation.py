@@ -13,7 +13,7 @@ WIDEST_LAYER = 8192
 LARGEST_GROUP = 128
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["positions"])
 def _layer_sums(
     sums, grads, inputs, positions, eps, WIDTH: tl.constexpr, CENTRED: tl.constexpr, RUN: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -64,49 +64,49 @@ def _over_group(values, same_group):
 
 
 @triton.jit
-def _pixels(image, start, channel, own, PIXELS: tl.constexpr, C: tl.constexpr, ROWS: tl.constexpr):
+def _pixels(image, start, channel, own, positions, C: tl.constexpr, ROWS: tl.constexpr):
     pixel = start + tl.arange(0, ROWS)[:, None]
-    return (image * PIXELS + pixel) * C + channel[None, :], (pixel < PIXELS) & own[None, :]
+    return (image * positions + pixel) * C + channel[None, :], (pixel < positions) & own[None, :]
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["positions"])
 def _group_forward(
-    outputs, statistics, inputs, weight, bias, eps, PIXELS: tl.constexpr, C: tl.constexpr, GROUP: tl.constexpr,
+    outputs, statistics, inputs, weight, bias, eps, positions, C: tl.constexpr, GROUP: tl.constexpr,
     SPAN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     image, channel, own, same_group = _channels(C, GROUP, SPAN, COLUMNS)
     # Moments about the middle pixel's mean, so that a large mean does not cancel the variance.
-    middle = tl.load(inputs + (image * PIXELS + PIXELS // 2) * C + channel, own, other=0.0).to(tl.float32)
+    middle = tl.load(inputs + (image * positions + positions // 2) * C + channel, own, other=0.0).to(tl.float32)
     origin = _over_group(middle, same_group) / GROUP
     first, second = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in tl.range(0, PIXELS, ROWS, num_stages=3):
-        offset, inside = _pixels(image, start, channel, own, PIXELS, C, ROWS)
+    for start in tl.range(0, positions, ROWS, num_stages=3):
+        offset, inside = _pixels(image, start, channel, own, positions, C, ROWS)
         x = tl.where(inside, tl.load(inputs + offset, inside).to(tl.float32) - origin[None, :], 0.0)
         first += x
         second += x * x
-    shift = _over_group(tl.sum(first, 0), same_group) / (PIXELS * GROUP)
-    variance = _over_group(tl.sum(second, 0), same_group) / (PIXELS * GROUP) - shift * shift
+    shift = _over_group(tl.sum(first, 0), same_group) / (positions * GROUP)
+    variance = _over_group(tl.sum(second, 0), same_group) / (positions * GROUP) - shift * shift
     mean, inverse = origin + shift, tl.rsqrt(tl.maximum(variance, 0.0, tl.PropagateNan.ALL) + eps)
     tl.store(statistics + image * 2 * C + channel, mean, own)
     tl.store(statistics + (image * 2 + 1) * C + channel, inverse, own)
     scale, lift = inverse * tl.load(weight + channel, own), tl.load(bias + channel, own)
-    for start in tl.range(0, PIXELS, ROWS, num_stages=3):
-        offset, inside = _pixels(image, start, channel, own, PIXELS, C, ROWS)
+    for start in tl.range(0, positions, ROWS, num_stages=3):
+        offset, inside = _pixels(image, start, channel, own, positions, C, ROWS)
         x = tl.load(inputs + offset, inside).to(tl.float32)
         tl.store(outputs + offset, (x - mean[None, :]) * scale[None, :] + lift[None, :], inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["positions"])
 def _group_backward(
-    of_inputs, sums, grads, inputs, statistics, weight, PIXELS: tl.constexpr, C: tl.constexpr, GROUP: tl.constexpr,
+    of_inputs, sums, grads, inputs, statistics, weight, positions, C: tl.constexpr, GROUP: tl.constexpr,
     SPAN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     image, channel, own, same_group = _channels(C, GROUP, SPAN, COLUMNS)
     mean = tl.load(statistics + image * 2 * C + channel, own, other=0.0)[None, :]
     inverse = tl.load(statistics + (image * 2 + 1) * C + channel, own, other=0.0)
     along, plain = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in tl.range(0, PIXELS, ROWS, num_stages=3):
-        offset, inside = _pixels(image, start, channel, own, PIXELS, C, ROWS)
+    for start in tl.range(0, positions, ROWS, num_stages=3):
+        offset, inside = _pixels(image, start, channel, own, positions, C, ROWS)
         grad = tl.load(grads + offset, inside, other=0.0).to(tl.float32)
         along += grad * (tl.load(inputs + offset, inside, other=0.0).to(tl.float32) - mean)
         plain += grad
@@ -114,10 +114,10 @@ def _group_backward(
     tl.store(sums + image * 2 * C + channel, of_weight, own)
     tl.store(sums + (image * 2 + 1) * C + channel, of_bias, own)
     scale = tl.load(weight + channel, own, other=0.0) * inverse
-    slope = _over_group(of_weight * scale, same_group) * inverse / (PIXELS * GROUP)
-    level = _over_group(of_bias * scale, same_group) / (PIXELS * GROUP)
-    for start in tl.range(0, PIXELS, ROWS, num_stages=3):
-        offset, inside = _pixels(image, start, channel, own, PIXELS, C, ROWS)
+    slope = _over_group(of_weight * scale, same_group) * inverse / (positions * GROUP)
+    level = _over_group(of_bias * scale, same_group) / (positions * GROUP)
+    for start in tl.range(0, positions, ROWS, num_stages=3):
+        offset, inside = _pixels(image, start, channel, own, positions, C, ROWS)
         grad, x = tl.load(grads + offset, inside).to(tl.float32), tl.load(inputs + offset, inside).to(tl.float32)
         tl.store(of_inputs + offset, grad * scale[None, :] - (x - mean) * slope[None, :] - level[None, :], inside)
 
@@ -137,8 +137,8 @@ def group_forward(
     """GroupNorm of contiguous [image, height, width, channel], and the statistics that `group_backward` needs."""
     outputs = torch.empty_like(pixels, dtype=dtype)
     statistics = torch.empty(len(pixels), 2, len(weight), device=pixels.device)
-    grid, constants = _group_launch(pixels, groups)
-    _group_forward[grid](outputs, statistics, pixels, weight, bias, eps, *constants, num_warps=8)
+    grid, sizes = _group_launch(pixels, groups)
+    _group_forward[grid](outputs, statistics, pixels, weight, bias, eps, *sizes, num_warps=8)
     return outputs, statistics
 
 
@@ -147,6 +147,6 @@ def group_backward(
 ) -> tuple[Tensor, Tensor]:
     """The input's gradient, and [image, weight or bias, channel]."""
     of_inputs, sums = torch.empty_like(pixels), torch.empty_like(statistics)
-    grid, constants = _group_launch(pixels, groups)
-    _group_backward[grid](of_inputs, sums, grads.contiguous(), pixels, statistics, weight, *constants, num_warps=8)
+    grid, sizes = _group_launch(pixels, groups)
+    _group_backward[grid](of_inputs, sums, grads.contiguous(), pixels, statistics, weight, *sizes, num_warps=8)
     return of_inputs, sums

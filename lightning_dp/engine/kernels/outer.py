@@ -2,9 +2,12 @@
 
 `left` is [example, position, row]. `right` is read as patches of channels-last images, so a convolution's patches
 are never copied out. A linear layer is the case of 1×1 patches.
+
+What the layer fixes is compiled in, as a `WINDOW`. What differs between batches is passed as `sizes`, so that a new
+sequence length needs no new kernel.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -44,6 +47,8 @@ _FOR_SUMS = Tiling(128, 64, 32, 4, 4)
 _PROGRAMS = 1600
 # A Gram matrix is summed over this many features at a time, since its rounding error grows with that length.
 _RUN = 1024
+# Triton would otherwise compile again for a size of 1, and for a multiple of 16.
+_SIZES = ["positions", "height", "width", "across"]
 
 
 class Window(NamedTuple):
@@ -66,42 +71,38 @@ class Window(NamedTuple):
         return self.kernel[0] * self.kernel[1] * self.channels
 
     def constants(self) -> tuple[int, ...]:
-        return *self.image, self.channels, self.output_width, *self.kernel, *self.stride, *self.padding, *self.dilation
+        return self.channels, *self.kernel, *self.stride, *self.padding, *self.dilation
 
 
 @triton.jit
-def _patches(images, example, position, column, POSITIONS: tl.constexpr, WINDOW: tl.constexpr):
+def _patches(images, example, position, column, sizes, WINDOW: tl.constexpr):
     """A [position, column] tile, with columns in the order (kernel row, kernel column, channel)."""
-    H: tl.constexpr = WINDOW[0]
-    W: tl.constexpr = WINDOW[1]
-    C: tl.constexpr = WINDOW[2]
-    KW: tl.constexpr = WINDOW[5]
-    COLUMNS: tl.constexpr = WINDOW[4] * KW * C
+    positions, height, width, across = sizes
+    C: tl.constexpr = WINDOW[0]
+    KW: tl.constexpr = WINDOW[2]
+    COLUMNS: tl.constexpr = WINDOW[1] * KW * C
     position, column = position[:, None], column[None, :]
-    inside = (position < POSITIONS) & (column < COLUMNS)
-    if WINDOW[4] * KW * WINDOW[6] * WINDOW[7] == 1 and WINDOW[8] + WINDOW[9] == 0:  # a plain matrix
-        offset = position * C + column
+    inside = (position < positions) & (column < COLUMNS)
+    if WINDOW[1] * KW * WINDOW[3] * WINDOW[4] == 1 and WINDOW[5] + WINDOW[6] == 0:  # a plain matrix
+        pixels, offset = positions, position * C + column
     else:
-        y = position // WINDOW[3] * WINDOW[6] - WINDOW[8] + column // C // KW * WINDOW[10]
-        x = position % WINDOW[3] * WINDOW[7] - WINDOW[9] + column // C % KW * WINDOW[11]
-        inside &= (y >= 0) & (y < H) & (x >= 0) & (x < W)
-        offset = (y * W + x) * C + column % C
-    return tl.load(images + tl.cast(example, tl.int64) * (H * W * C) + offset, inside, other=0.0)
+        y = position // across * WINDOW[3] - WINDOW[5] + column // C // KW * WINDOW[7]
+        x = position % across * WINDOW[4] - WINDOW[6] + column // C % KW * WINDOW[8]
+        inside &= (y >= 0) & (y < height) & (x >= 0) & (x < width)
+        pixels, offset = height * width, (y * width + x) * C + column % C
+    return tl.load(images + tl.cast(example, tl.int64) * pixels * C + offset, inside, other=0.0)
 
 
 @triton.jit
-def _gram(
-    source, example, first, second, POSITIONS: tl.constexpr, WINDOW: tl.constexpr, STEP: tl.constexpr,
-    RUN: tl.constexpr,
-):  # fmt: skip
-    COLUMNS: tl.constexpr = WINDOW[4] * WINDOW[5] * WINDOW[2]
+def _gram(source, example, first, second, sizes, WINDOW: tl.constexpr, STEP: tl.constexpr, RUN: tl.constexpr):
+    COLUMNS: tl.constexpr = WINDOW[0] * WINDOW[1] * WINDOW[2]
     gram = tl.zeros((first.shape[0], second.shape[0]), tl.float32)
     for run in range(0, COLUMNS, RUN):
         part = tl.zeros_like(gram)
         for start in range(run, tl.minimum(run + RUN, COLUMNS), STEP):
             column = start + tl.arange(0, STEP)
-            above = _patches(source, example, first, column, POSITIONS, WINDOW)
-            part = tl.dot(above, _patches(source, example, second, column, POSITIONS, WINDOW).T, part)
+            above = _patches(source, example, first, column, sizes, WINDOW)
+            part = tl.dot(above, _patches(source, example, second, column, sizes, WINDOW).T, part)
         gram += part
     return gram
 
@@ -111,24 +112,24 @@ def _weighted_magnitudes(gram, of_first, of_second):
     return tl.sum(tl.sum(tl.abs(gram) * of_second[None, :], 1) * of_first)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_SIZES)
 def _norms(
-    left, right, sums, lengths, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr, RUN: tl.constexpr,
-    DIAGONAL: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
+    left, right, sums, lengths, positions, height, width, across, LEFT: tl.constexpr, RIGHT: tl.constexpr,
+    RUN: tl.constexpr, DIAGONAL: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """One tile's part of the `GramSums`. Those on the diagonal store the vectors' `lengths`, which the rest need."""
-    TILES: tl.constexpr = (POSITIONS + HEIGHT - 1) // HEIGHT
+    sizes, tiles = (positions, height, width, across), (positions + HEIGHT - 1) // HEIGHT
     if DIAGONAL:
-        example, row, column = tl.program_id(0) // TILES, tl.program_id(0) % TILES, tl.program_id(0) % TILES
+        example, row, column = tl.program_id(0) // tiles, tl.program_id(0) % tiles, tl.program_id(0) % tiles
     else:
         tile = tl.program_id(0)
-        example, row, column = tile // (TILES * TILES), tile // TILES % TILES, tile % TILES
+        example, row, column = tile // (tiles * tiles), tile // tiles % tiles, tile % tiles
     if (row < column) | DIAGONAL:  # tiles are square, and both Gram matrices are symmetric
         first, second = row * HEIGHT + tl.arange(0, HEIGHT), column * WIDTH + tl.arange(0, WIDTH)
-        of_left = _gram(left, example, first, second, POSITIONS, LEFT, STEP, RUN)
-        of_right = _gram(right, example, first, second, POSITIONS, RIGHT, STEP, RUN)
-        own_sums, left_lengths = sums + example * 5, lengths + example.to(tl.int64) * (2 * TILES * HEIGHT)
-        right_lengths = left_lengths + TILES * HEIGHT
+        of_left = _gram(left, example, first, second, sizes, LEFT, STEP, RUN)
+        of_right = _gram(right, example, first, second, sizes, RIGHT, STEP, RUN)
+        own_sums, left_lengths = sums + example * 5, lengths + example.to(tl.int64) * (2 * tiles * HEIGHT)
+        right_lengths = left_lengths + tiles * HEIGHT
         if DIAGONAL:
             diagonal = first[:, None] == second[None, :]
             left_first = tl.sqrt(tl.sum(tl.where(diagonal, of_left, 0.0), 1))
@@ -149,14 +150,14 @@ def _norms(
 
 @triton.jit
 def _product(
-    left, right, example, row, column, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr,
-    STEP: tl.constexpr, PRECISION: tl.constexpr,
+    left, right, example, row, column, sizes, LEFT: tl.constexpr, RIGHT: tl.constexpr, STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):  # fmt: skip
     product = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
-    for start in range(0, POSITIONS, STEP):
+    for start in range(0, sizes[0], STEP):
         position = start + tl.arange(0, STEP)
-        grads = _patches(left, example, position, row, POSITIONS, LEFT)
-        inputs = _patches(right, example, position, column, POSITIONS, RIGHT)
+        grads = _patches(left, example, position, row, sizes, LEFT)
+        inputs = _patches(right, example, position, column, sizes, RIGHT)
         product = tl.dot(grads.T, inputs, product, input_precision=PRECISION)
     return product
 
@@ -164,12 +165,12 @@ def _product(
 @triton.jit
 def _tile(LEFT: tl.constexpr, RIGHT: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
     """This program's rows and columns of the product, and which share of the examples is its own."""
-    DOWN: tl.constexpr = (LEFT[2] + HEIGHT - 1) // HEIGHT
-    COLUMNS: tl.constexpr = RIGHT[4] * RIGHT[5] * RIGHT[2]
+    DOWN: tl.constexpr = (LEFT[0] + HEIGHT - 1) // HEIGHT
+    COLUMNS: tl.constexpr = RIGHT[0] * RIGHT[1] * RIGHT[2]
     ACROSS: tl.constexpr = (COLUMNS + WIDTH - 1) // WIDTH
     row = tl.program_id(0) // ACROSS % DOWN * HEIGHT + tl.arange(0, HEIGHT)
     column = tl.program_id(0) % ACROSS * WIDTH + tl.arange(0, WIDTH)
-    inside = (row[:, None] < LEFT[2]) & (column[None, :] < COLUMNS)
+    inside = (row[:, None] < LEFT[0]) & (column[None, :] < COLUMNS)
     return (
         row,
         column,
@@ -179,33 +180,39 @@ def _tile(LEFT: tl.constexpr, RIGHT: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: 
     )
 
 
-@triton.jit(do_not_specialize=["examples", "shares"])
+@triton.jit(do_not_specialize=["factors", "examples", "shares", *_SIZES])
 def _add_weighted(
-    total, left, right, factors, examples, shares, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
+    total, left, right, factors, examples, shares, positions, height, width, across, LEFT: tl.constexpr,
+    RIGHT: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
+    sizes = (positions, height, width, across)
     row, column, offset, inside, share = _tile(LEFT, RIGHT, HEIGHT, WIDTH)
     weighted = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for example in range(share, examples, shares):
         # Scaled after the product, in float32. Scaling an operand would round it, and could raise its norm.
-        product = _product(left, right, example, row, column, POSITIONS, LEFT, RIGHT, STEP, "ieee")
+        product = _product(left, right, example, row, column, sizes, LEFT, RIGHT, STEP, "ieee")
         factor = tl.load(factors + example)
         weighted += tl.where(factor > 0, factor * product, 0.0)
     tl.atomic_add(total + offset, weighted, inside, sem="relaxed")
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_SIZES)
 def _write_out(
-    output, left, right, POSITIONS: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr, HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+    output, left, right, positions, height, width, across, LEFT: tl.constexpr, RIGHT: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
+    sizes = (positions, height, width, across)
     row, column, offset, inside, example = _tile(LEFT, RIGHT, HEIGHT, WIDTH)
-    product = _product(left, right, example, row, column, POSITIONS, LEFT, RIGHT, STEP, PRECISION)
-    tl.store(output + example.to(tl.int64) * (LEFT[2] * RIGHT[4] * RIGHT[5] * RIGHT[2]) + offset, product, inside)
+    product = _product(left, right, example, row, column, sizes, LEFT, RIGHT, STEP, PRECISION)
+    tl.store(output + example.to(tl.int64) * (LEFT[0] * RIGHT[0] * RIGHT[1] * RIGHT[2]) + offset, product, inside)
 
 
-def _shapes(left: Tensor, window: Window) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-    return left.shape[1], Window.of_matrix(*left.shape[1:]).constants(), window.constants()
+def _shapes(left: Tensor, window: Window) -> tuple[Any, ...]:
+    """The sizes, and both operands' windows."""
+    sizes = [left.shape[1], *window.image, window.output_width]
+    if window.image[0] == window.image[1]:  # Square images seldom vary, and dividing by a constant is quicker.
+        sizes = [tl.constexpr(size) for size in sizes]
+    return *sizes, Window.of_matrix(*left.shape[1:]).constants(), window.constants()
 
 
 def norms(left: Tensor, right: Tensor, window: Window | None = None) -> Norms:
