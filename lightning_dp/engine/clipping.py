@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_dp._compat.torch_internals import add_each, storage_users
 from lightning_dp.engine.arithmetic import ieee_float32, precise, precise_dtype, squared_norms
-from lightning_dp.engine.forms import Dense, Factors, Form
+from lightning_dp.engine.forms import Dense, Factors, Form, Outer
 from lightning_dp.engine.rounding import Norms
 
 #: What one example adds may be longer than C by this share, which the noise covers.
@@ -23,7 +23,8 @@ _MOST_CANCELLATION = 100
 # The square of a smaller norm may have underflowed, so no rule may stretch it to C.
 _LEAST_NORM = 1e-12
 _ALIGNMENT = 16
-_SHORT = 1 << 19
+# Joining vectors copies them. Beyond this many numbers in a batch, that costs more than the operations that it saves.
+_SHORT = {"cpu": 1 << 15, "other": 1 << 19}
 
 Item = TypeVar("Item")
 
@@ -33,15 +34,28 @@ class Gradient(NamedTuple):
 
     parameter: Tensor
     form: Form
-    #: None for a short vector. A model has many, so they are joined and handled in a few operations.
+    #: None for a short one that is written out. A model has many, so they are joined and handled at once.
     norms: Norms | None
 
     @classmethod
     def measured(cls, parameter: Tensor, form: Form) -> "Gradient":
-        if isinstance(form, Dense) and parameter.dim() == 1 and form.values.numel() <= _SHORT:
+        if isinstance(form, Dense) and parameter.dim() in (1, 2) and is_short(form.values):
             return cls(parameter, form, None)
         with ieee_float32():
             return cls(parameter, form, form.norms())
+
+    @classmethod
+    def measured_together(cls, forms: dict[Tensor, Outer]) -> list["Gradient"]:
+        """For layers of one shape, in the operations that one would take."""
+        lefts, rights = zip(*((form.left, form.right) for form in forms.values()), strict=True)
+        with ieee_float32():
+            norms = Outer(torch.cat(lefts), torch.cat(rights)).norms()
+        fields = [[None] * len(forms) if field is None else field.view(len(forms), -1).unbind() for field in norms]
+        return [cls(*item, Norms(*own)) for item, *own in zip(forms.items(), *fields, strict=True)]
+
+
+def is_short(values: Tensor) -> bool:
+    return values.numel() <= _SHORT["cpu" if values.is_cpu else "other"]
 
 
 class Measured(NamedTuple):
@@ -236,7 +250,7 @@ class ClippedSum(GroupNorms):
         if totals := [self.totals[g.parameter] for g in gradients if g.norms is None]:
             joined = self.flat.new_zeros(sum(map(Tensor.numel, totals)))
             _short_vectors(gradients).add_to(joined, factors)
-            add_each(totals, joined.split(list(map(Tensor.numel, totals))))
+            add_each(totals, list(map(Tensor.view_as, joined.split(list(map(Tensor.numel, totals))), totals)))
         while gradients:
             parameter, form, norms = gradients.pop()
             if norms is not None:
@@ -244,7 +258,7 @@ class ClippedSum(GroupNorms):
 
 
 def _short_vectors(gradients: list[Gradient]) -> Dense:
-    return Dense(torch.cat([g.form.written_out() for g in gradients if g.norms is None], dim=1))
+    return Dense(torch.cat([g.form.written_out().flatten(1) for g in gradients if g.norms is None], dim=1))
 
 
 def _norm(parts: list[Tensor]) -> float:

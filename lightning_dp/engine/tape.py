@@ -5,8 +5,8 @@ computed from parameters alone, are shared. Wherever a shared tensor meets mappe
 copy and its output gets a tap. The backward pass therefore computes no ordinary weight gradient.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_dp._compat.torch_internals import is_mapped, reshaped_alone, unwrap, view_base, wrap
-from lightning_dp.engine.clipping import Gradient
+from lightning_dp.engine.clipping import Gradient, is_short
 from lightning_dp.engine.forms import Dense, Form, Outer, Scaled, combine
 from lightning_dp.engine.units import Pooling
 
@@ -124,15 +124,18 @@ class _GradientRouter:
         self._combine = combine
         self.written_out: set[Tensor] = set()
         self._parameters = parameters
-        self._awaited: Counter[Tensor] = Counter()
+        self._awaited: dict[Tensor, int] = defaultdict(int)
         self._uses: dict[Tensor, list[Form]] = defaultdict(list)
         self._computed: list[tuple[Tensor, list[Tensor], Form]] = []
         self._finished: list[Gradient] = []
+        #: By their shapes, small factored gradients whose norms wait to be taken together.
+        self._alike: dict[Hashable, dict[Tensor, Outer]] = defaultdict(dict)
 
     def expect(self, weight: Tensor) -> Callable[[Form], None]:
         leaves, operations = _ancestry(weight)
         sources = [leaf for leaf in leaves if leaf in self._parameters]
-        self._awaited.update(sources)
+        for source in sources:
+            self._awaited[source] += 1
 
         def deliver(form: Form) -> None:
             if not sources:
@@ -159,10 +162,16 @@ class _GradientRouter:
         with torch.no_grad():
             for parameter in list(self._uses):
                 self._close(parameter)
+            for forms in self._alike.values():
+                self._finished += Gradient.measured_together(forms)
         return self._finished
 
     def _close(self, parameter: Tensor) -> None:
-        self._finished.append(Gradient.measured(parameter, self._combine(self._uses.pop(parameter))))
+        form = self._combine(self._uses.pop(parameter))
+        if type(form) is Outer and is_short(form.left) and is_short(form.right):
+            self._alike[form.left.shape, form.right.shape, form.left.dtype, form.right.dtype][parameter] = form
+        else:
+            self._finished.append(Gradient.measured(parameter, form))
 
 
 def _ancestry(weight: Tensor) -> tuple[list[Tensor], set[str]]:

@@ -268,7 +268,7 @@ class Property(Holder):
     """One attribute that Python or torch keeps for each of many objects, such as `__class__`."""
 
     def __init__(self, targets: list[Any], name: str) -> None:
-        self._get: Any = {"__class__": type, "__dict__": vars}.get(name) or operator.attrgetter(name)
+        self._get: Any = type if name == "__class__" else operator.attrgetter(name)
         super().__init__(targets, name)
 
     def read(self) -> list[Any]:

@@ -5,6 +5,7 @@ Sizes below decide only how quickly a change is found, never whether it is.
 
 import contextlib
 import operator
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
@@ -41,18 +42,25 @@ class _Region:
         self._properties = [Property(self.instances, "__class__"), Property(self.instances, "__dict__")]
         self._properties += [Property(leaves, "requires_grad"), Property(leaves, "grad")]
         self.singles = [holder for holder in self.holders if not holder.views]
-        self._sized = [holder.views[0] for holder in self.holders if holder.views]
+        # Each module has a dozen empty dicts of hooks, whose truth is much quicker to ask than a view's length.
+        plain = [holder for holder in self.holders if type(holder.target) in (dict, OrderedDict, list, set)]
+        self._empty = [holder.target for holder in plain if not holder.target]
+        empty = set(map(id, self._empty))
+        self._sized = [holder.views[0] for holder in self.holders if holder.views and id(holder.target) not in empty]
         self._lengths = list(map(len, self._sized))
         self._filled = [view for holder in self.holders for view in holder.views if len(view)]
         self._items = list(chain.from_iterable(self._filled))
 
     def changed(self) -> list[Holder]:
         """Nearly all objects are small dicts, so one pass in C over all their items settles the usual case."""
-        is_same = list(map(len, self._sized)) == self._lengths and all(
-            map(operator.is_, chain.from_iterable(self._filled), self._items)
+        is_same = (
+            not any(self._empty)
+            and list(map(len, self._sized)) == self._lengths
+            and all(map(operator.is_, chain.from_iterable(self._filled), self._items))
         )
         suspects = self.singles if is_same else self.holders
-        return [holder for holder in chain(suspects, self._properties) if holder.has_changed()]
+        with without_torch_functions():
+            return [holder for holder in chain(suspects, self._properties) if holder.has_changed()]
 
 
 class Snapshot:
