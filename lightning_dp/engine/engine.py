@@ -1,11 +1,8 @@
 """Turns examples into a clipped sum, by the fastest exact route that the model allows."""
 
 import contextlib
-import os
 import random
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +12,7 @@ from lightning_dp._compat.torch_internals import has_backward_hooks, mapping, pl
 from lightning_dp.engine.branches import Branches, Divergence, PerExample, Randomness
 from lightning_dp.engine.clipping import ClippedSum, Gradient, Sink
 from lightning_dp.engine.examples import Examples
+from lightning_dp.engine.interpreter import collector_paused, keep_freed_memory, users_line
 from lightning_dp.engine.isolation import Isolation, PassHints, Retry
 from lightning_dp.engine.replay.base import Replay, StepInputs
 from lightning_dp.engine.replay.cpu import CpuReplay
@@ -24,8 +22,6 @@ from lightning_dp.engine.single_example import SingleExampleMode, loss_in
 from lightning_dp.engine.tape import Tape, Unmappable
 from lightning_dp.engine.units import Pooling, SpreadUnit, Units, UnitSum
 from lightning_dp.errors import PrivacyError
-
-_OWN_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 #: What can be added to a clipped sum at once.
 Group = Examples | Units | SpreadUnit
@@ -51,12 +47,14 @@ class Engine:
     """An example's gradient is that of `step` on a batch that holds it alone."""
 
     def __init__(self, model: nn.Module, step: Step, one_by_one: bool = False) -> None:
-        _keep_freed_memory()
+        keep_freed_memory()
         self._model, self._step = model, step
         self._hints = PassHints()
         self._one_by_one = one_by_one
         self._unmappable: str | None = None
-        self._splits_finely = self._units_branch_at_random = False
+        self._units_branch_at_random = False
+        #: Where code branches on the batch's values in many ways, if it does.
+        self._splits_at: str | None = None
         self._unit_sum: UnitSum | None = None
         self._python_seed = 0
         self._replay: Replay | None = None
@@ -96,7 +94,7 @@ class Engine:
     def forget_slow_spots(self) -> None:
         """The examples will come in another form, and whatever still holds will show again."""
         self._hints.looped.clear()
-        self._splits_finely = False
+        self._splits_at = None
 
     def run_one_by_one(self) -> None:
         self._one_by_one = True
@@ -121,11 +119,12 @@ class Engine:
             for cause, owners in by_cause.items()
         ]
         if self._hints.looped:
-            operations = ", ".join(f"`{name}`" for name in sorted(self._hints.looped))
+            operations = ", ".join(f"`{name}` ({line})" for name, line in sorted(self._hints.looped.items()))
             spots.append(f"{operations} ran in a loop over examples. If a shape depends on data, use a mask instead.")
-        if self._splits_finely:
+        if self._splits_at:
             spots.append(
-                "The batch splits into many small ones, because code branches on its values. Use `torch.where`."
+                f"The batch splits into many small ones, because {self._splits_at} branches on its values. Use "
+                "`torch.where`."
             )
         if self._replay and self._replay.obstacle:
             spots.append(f"`compile=True` cannot replay steps, because {self._replay.obstacle}.")
@@ -148,12 +147,13 @@ class Engine:
             except (PrivacyError, torch.OutOfMemoryError):
                 raise
             except (Divergence, Retry, Unmappable, Exception) as obstacle:
-                self._splits_finely |= isinstance(obstacle, Divergence)
+                if isinstance(obstacle, Divergence):
+                    self._splits_at = self._splits_at or users_line(obstacle)
             else:
                 if not branches.postponed:
                     total.add_batch(gradients, len(units.sizes))
                     return
-                self._units_branch_at_random = self._splits_finely = True
+                self._units_branch_at_random, self._splits_at = True, "the step"
         for unit in units.one_by_one():
             self._add_spread_unit(unit, total)
 
@@ -183,7 +183,8 @@ class Engine:
                 with self._guarded():
                     gradients = self._gradients(examples, total, branches)
             except Divergence as divergence:
-                self._splits_finely |= len(divergence.groups) > 4
+                if len(divergence.groups) > 4:
+                    self._splits_at = self._splits_at or users_line(divergence)
                 groups = [*divergence.groups, *filter(None, [branches.postponed])]
                 work += [(examples.select(group), range(len(group)), None) for group in groups]
             except (PrivacyError, torch.OutOfMemoryError):
@@ -204,7 +205,7 @@ class Engine:
         try:
             # A pass shares its Python and NumPy draws. All passes must get the same ones, or else one record, by
             # changing how the batch is split, would change what the others draw.
-            with python_seeded(self._python_seed):
+            with python_seeded(self._python_seed), collector_paused():
                 yield
         finally:
             self._guard.undo()
@@ -263,14 +264,6 @@ def plain_gradient(output: Any, parameters: Sequence[Tensor], scale: float = 1.0
     return {p: gradient for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None}
 
 
-def _keep_freed_memory() -> None:
-    """A pass frees all its tensors at once. glibc would return them to the system, and page them in again each step.
-
-    It keeps twice the largest block that it has seen freed, up to a limit just above this. The block is never touched.
-    """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
-
-
 def _mask(rows: Sequence[int], size: int, device: torch.device) -> Tensor | None:
     if len(rows) == size:
         return None
@@ -280,9 +273,7 @@ def _mask(rows: Sequence[int], size: int, device: torch.device) -> Tensor | None
 def _cause(obstacle: BaseException) -> str:
     """Names the place but not the error's text, which could quote data."""
     if isinstance(obstacle, Unmappable):
-        return f"of `training_step`: {obstacle}"
+        return f"of {users_line(obstacle)}: {obstacle}"
     if "setup_context" in str(obstacle) or "does not have vmap support" in str(obstacle):
         return "a custom `autograd.Function` has no vmap rule (see `lightning_dp.register_rule`)"
-    frames = traceback.extract_tb(obstacle.__traceback__)
-    frame = next((f for f in reversed(frames) if not f.filename.startswith(_OWN_FOLDERS)), frames[-1])
-    return f"{frame.filename}, line {frame.lineno}, cannot run under `torch.vmap` ({type(obstacle).__name__})"
+    return f"{users_line(obstacle)} cannot run under `torch.vmap` ({type(obstacle).__name__})"

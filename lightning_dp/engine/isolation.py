@@ -25,6 +25,7 @@ from lightning_dp._compat.torch_internals import (
     write_counter,
 )
 from lightning_dp.engine.branches import Branches, PerExample
+from lightning_dp.engine.interpreter import users_line
 from lightning_dp.engine.rules import DECOMPOSITIONS, RULES
 from lightning_dp.engine.single_example import SingleExampleMode
 from lightning_dp.engine.tape import Tape, Unmappable
@@ -48,8 +49,8 @@ class PassHints:
     channels_last: bool = True
     #: (operation, shape) of shared tensors that code goes on to fill in place, such as a `torch.zeros(...)`.
     scratch: set[tuple[Any, torch.Size]] = field(default_factory=set)
-    #: The names of the operations that were looped over.
-    looped: set[str] = field(default_factory=set)
+    #: The names of the operations that were looped over, each with a line that calls it.
+    looped: dict[str, str] = field(default_factory=dict)
     #: The parameters whose per-example gradients were written out, each with the cause.
     written_out: dict[Tensor, str] = field(default_factory=dict)
 
@@ -221,7 +222,8 @@ class Isolation(SingleExampleMode):
         chosen = results[self._branches.agree({row: _outline(result) for row, result in results.items()})]
         if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(chosen)):
             return chosen
-        self._hints.looped.add(_name(func))
+        if _name(func) not in self._hints.looped:
+            self._hints.looped[_name(func)] = users_line()
         followed = set(self._branches.rows)
         idle = tree_map_only(Tensor, Tensor.detach, chosen)
         return tree_map(self._stack, *(results[row] if row in followed else idle for row in range(self._tape.size)))

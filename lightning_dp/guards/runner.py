@@ -1,27 +1,36 @@
 """Runs the user's step on private examples, so that nothing of them comes out but what goes into a sum."""
 
 import contextlib
+import time
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from lightning_dp import messages
 from lightning_dp.core import Policy, SecretRandom
 from lightning_dp.data.loader import PhysicalBatch, PoissonLoader
 from lightning_dp.data.population import Population
-from lightning_dp.engine import Engine
+from lightning_dp.engine import Engine, Examples
 from lightning_dp.engine.batch_norm import naming_batch_norm
 from lightning_dp.engine.clipping import Sink
-from lightning_dp.engine.engine import Group
+from lightning_dp.engine.engine import Group, plain_gradient
 from lightning_dp.engine.seeding import seeded
+from lightning_dp.engine.units import SpreadUnit
 from lightning_dp.guards.collectives import refusing_collectives
 from lightning_dp.guards.no_harm.public_pass import PublicPass
 from lightning_dp.guards.no_trace.guard import StateGuard
 from lightning_dp.guards.startup.checks import StartupChecks
 from lightning_dp.guards.startup.padding_check import PaddingCheck
 from lightning_dp.guards.user_step import UserStep
+
+_FEW_PASSES = 8
+_RAGGED = (
+    "They share passes if the collate function pads them and the model masks that padding. Otherwise, pad or crop each "
+    "to one of a few fixed sizes in the dataset."
+)
 
 
 class StepRunner:
@@ -35,6 +44,7 @@ class StepRunner:
         self._public = PublicPass(model, guard, step)
         self._reported_slow_spots: set[str] = set()
         self._padding: PaddingCheck | None = None
+        self._is_ragged = False
         #: The most rows in a pass, if the model asks to save memory.
         self.most_rows: int | None = None
 
@@ -59,7 +69,7 @@ class StepRunner:
 
     def train(self, batches: Iterable[PhysicalBatch], sink: Sink, loader: PoissonLoader) -> None:
         """Hand one step's gradients to `sink`, and advance the model's own state."""
-        public_seed = self._random.seed()
+        public_seed, started = self._random.seed(), time.perf_counter()
         with self._secretly_seeded():
             with self._withheld(), self._public.without_placeholders(), self._guard.step():
                 plain_batches = self._accumulate(batches, sink)
@@ -67,7 +77,29 @@ class StepRunner:
             self._log(plain_batches, loader)
         if new := [spot for spot in self._engine.slow_spots() if spot not in self._reported_slow_spots]:
             self._reported_slow_spots.update(new)
-            messages.warn("Private gradients are exact but fall back to a slower path. " + " ".join(new))
+            messages.warn(
+                f"Private gradients are exact but fall back to a slower path{self._cost(started, loader)}. "
+                + " ".join(new)
+            )
+        elif self._is_ragged and self._engine.is_mapping and not self._reported_slow_spots:
+            self._reported_slow_spots.add(_RAGGED)
+            messages.warn(
+                f"Examples of different shapes run in separate passes{self._cost(started, loader)}. {_RAGGED}"
+            )
+
+    def _cost(self, started: float, loader: PoissonLoader) -> str:
+        """Times one ordinary batch, to set the step that has just ended beside it."""
+        private, population = time.perf_counter() - started, loader.population
+        total_rows = min(loader.rows_in_a_batch, population.size)
+        rows = min(total_rows, self._policy.settings.max_physical_batch_size or total_rows)
+        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        with contextlib.suppress(Exception), seeded(0, self.step.device), self._withheld():
+            with self._guard.step(), self._guard.trial():
+                started = time.perf_counter()
+                plain_gradient(self.step.on_plain_batch(population.rows.batch(np.arange(rows))), parameters)
+                ordinary = (time.perf_counter() - started) * total_rows / rows
+            return f" (this step took {private / ordinary:.1f} times as long as an ordinary batch)"
+        return ""
 
     def _check_outputs(self, checks: StartupChecks, population: Population) -> None:
         """For a framework in which a step can log, and return more than its loss."""
@@ -85,6 +117,7 @@ class StepRunner:
                     plain_batches.append((batch.plain, batch.size))
                 check = self._padding
                 ready = check.padding.regroup(batch.groups, check.allows, batch.most_rows) if check else batch.groups
+                self._is_ragged |= _unpadded_shapes(ready) > _FEW_PASSES
                 yield from map(self.step.ready, ready)
                 if batch.ends_step:
                     return
@@ -101,3 +134,8 @@ class StepRunner:
     def _withheld(self) -> Iterator[None]:
         with naming_batch_norm(self.model), refusing_collectives():
             yield
+
+
+def _unpadded_shapes(groups: list[Group]) -> int:
+    parts = (part for group in groups for part in (group.parts if isinstance(group, SpreadUnit) else [group]))
+    return len({part.outline for part in parts if isinstance(part, Examples) and not part.is_padded})

@@ -1,5 +1,6 @@
 """Ragged examples share a few passes, and still get the gradient that each has alone and unpadded."""
 
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -207,3 +208,32 @@ def test_padding_at_most_doubles_a_length(size):
     assert size <= padded_size(size) <= max(16, 2 * size - 1)
     assert padded_size(least_size(padded_size(size))) == padded_size(size)
     assert least_size(padded_size(size)) <= max(2, size)
+
+
+def test_what_stays_ragged_says_so_with_its_cost():
+    with pytest.warns(UserWarning, match=r"separate passes \(this step took [\d.]+ times.*masks that padding"):
+        clipped_sum(Task(bert(), own_loss), texts(), 1.0, sentences(masks=False))
+
+
+def test_a_slow_spot_names_its_line_and_its_cost():
+    def loss(net, batch):
+        return net(batch[0]).sum() * torch.unique(batch[0] > 9).numel()
+
+    line = loss.__code__.co_firstlineno + 1
+    with pytest.warns(UserWarning, match=rf"slower path \(this step took .*test_padding.py:{line}"):
+        clipped_sum(Task(nn.Linear(4, 1), loss), [(row,) for row in torch.randn(4, 4)], 1.0)
+
+
+def test_an_object_that_every_batch_carries_keeps_the_fast_route(passes):
+    columns = pd.Index(["age", "weight"])
+
+    def loss(net, batch):
+        return net(batch["rows"][:, batch["columns"].get_indexer(pd.Index(["weight"]))]).square().sum()
+
+    def collate(rows):
+        return {"rows": torch.stack(rows), "columns": columns}
+
+    task, rows = Task(nn.Linear(1, 1), loss), list(torch.randn(12, 2))
+    expected = clip_and_sum(example_gradients(task, rows, collate), 1.0)
+    assert relative_error(clipped_sum(task, rows, 1.0, collate), expected) < 1e-5
+    assert passes == [12]
