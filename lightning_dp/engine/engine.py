@@ -119,8 +119,11 @@ class Engine:
             for cause, owners in by_cause.items()
         ]
         if self._hints.looped:
-            operations = ", ".join(f"`{name}` ({line})" for name, line in sorted(self._hints.looped.items()))
-            spots.append(f"{operations} ran in a loop over examples. If a shape depends on data, use a mask instead.")
+            operations = ", ".join(f"`{name}`" for name in sorted(self._hints.looped))
+            lines = ", ".join(dict.fromkeys(self._hints.looped.values()))
+            spots.append(
+                f"{operations} ran in a loop over examples, at {lines}. If a shape depends on data, use a mask."
+            )
         if self._splits_at:
             spots.append(
                 f"The batch splits into many small ones, because {self._splits_at} branches on its values. Use "

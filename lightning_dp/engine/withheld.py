@@ -8,12 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_dp._compat.torch_internals import without_torch_functions
 from lightning_dp.engine.branches import PerExample
+from lightning_dp.engine.isolation import written_tensors
 from lightning_dp.engine.trees import map_leaves
 
 
 class Withheld(Tensor):
     """NaN, or zero for integers. Whatever is computed from it has this type too, so that logs can leave it out."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        """No guard watches a placeholder, so nothing can be written into one. The attempt still raises its version."""
+        written = written_tensors(func, args, kwargs or {})
+        if len(written) == 1 and type(target := written[0]) is Withheld:
+            with without_torch_functions():
+                target.detach().fill_(math.nan if target.is_floating_point() else 0)
+            return target
+        output = super().__torch_function__(func, types, args, kwargs)
+        return output.copy() if isinstance(output, np.ndarray) else output
 
     def item(self) -> float:
         return math.nan

@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_dp import DPStrategy, PerSampleGradients, PrivacyError
+from lightning_dp.engine.withheld import placeholder
 from tests.helpers import FALLS_BACK, quiet_trainer
 
 MARKER = 7_654_321
@@ -198,3 +199,10 @@ def test_a_buffer_written_from_data_is_refused_and_left_as_it_was(mode, write):
     module = Leaky(write)
     assert not leaves_a_trace(module, 0, mode, pytest.raises(PrivacyError, match="`statistic`"))[0]
     assert module.statistic == 0
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.copy_, lambda kept, value: kept.numpy().fill(float(value))])
+def test_nothing_can_be_written_into_a_placeholder(write):
+    kept = placeholder()
+    write(kept, torch.tensor(float(MARKER)))
+    assert not has_marker(kept)

@@ -1,7 +1,6 @@
 """Describes Python values, and all that can be reached from them, so that `==` tells whether any has changed."""
 
 import contextlib
-import gc
 import io
 import logging
 import pickle
@@ -27,6 +26,7 @@ from torchmetrics import Metric
 
 from lightning_dp._compat.lightning_internals import MODULE_RECORDS
 from lightning_dp._compat.torch_internals import FORWARD_HOOKS, MODULE_REGISTRIES, is_mapped, version
+from lightning_dp.engine.interpreter import collector_paused
 from lightning_dp.guards.no_trace.reach import SCALARS, fixed_parts, is_table
 from lightning_dp.guards.no_trace.seals import Seal
 
@@ -62,15 +62,13 @@ class CodeReads:
             if event == "c_call" and not _only_computes(function) and _is_called_by_the_step(frame):
                 self.reaches_outside = True
 
-        before, collects = sys.getprofile(), gc.isenabled()
-        gc.disable()  # A collection runs callbacks and finalizers, which are not the step's code.
-        sys.setprofile(note)
-        try:
-            yield
-        finally:
-            sys.setprofile(before)
-            if collects:
-                gc.enable()
+        before = sys.getprofile()
+        with collector_paused():  # A collection runs callbacks and finalizers, which are not the step's code.
+            sys.setprofile(note)
+            try:
+                yield
+            finally:
+                sys.setprofile(before)
         for code in called.keys() - self._scopes.keys():
             self._add(code, called[code])
 

@@ -17,6 +17,7 @@ from lightning_dp.data.population import Population
 from lightning_dp.engine import Engine, Examples
 from lightning_dp.engine.arithmetic import ieee_float32
 from lightning_dp.engine.seeding import python_random_state, seeded
+from lightning_dp.engine.single_example import SingleExampleMode
 from lightning_dp.engine.trees import leaves_of
 from lightning_dp.errors import PrivacyError
 from lightning_dp.guards.no_harm.made_up import MadeUp
@@ -95,7 +96,7 @@ class StartupChecks:
         would be too many, examples run one at a time, and do recompute.
         """
         share = None
-        with contextlib.suppress(Exception), self._snapshot(), self._guard.trial():
+        with contextlib.suppress(Exception), self._snapshot(), self._guard.trial(), SingleExampleMode():
             share = share_kept_by_checkpointing(self._model, lambda: self._on_rows(self._rows[:1]))
         # A private pass also keeps each layer's output gradient.
         rows = int(self._physical_size * (share or 0) / 2)
