@@ -68,6 +68,7 @@ nav:
       - recipes/retinopathy.md
       - recipes/fraud.md
       - recipes/recommender.md
+      - recipes/text.md
       - recipes/mnist.md
   - How it works:
       - guarantee.md

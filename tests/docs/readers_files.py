@@ -25,6 +25,11 @@ def write_claims(path):
     table.assign(outcome=outcome, holder=table.index // 2).to_parquet(path)
 
 
+def write_tickets(path):
+    topics = ["billing", "delivery", "other"] * 20
+    pd.DataFrame({"body": [f"About {topic}" for topic in topics], "topic": topics, "sender": range(60)}).to_csv(path)
+
+
 def write_digits(path):
     digits = synthetic_digits(60, "manual")
     np.savez(path, x=digits.images, y=digits.labels)
@@ -75,6 +80,7 @@ WRITERS = {
     "private.csv": write_payments,
     "proxy.csv": write_payments,
     "rows.csv": write_contributions,
+    "tickets.csv": write_tickets,
     "visits.csv": write_contributions,
 }
 

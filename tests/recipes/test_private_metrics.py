@@ -8,7 +8,7 @@ import pytest
 
 from lightning_dp.cli import main
 
-FIGURES = {"mnist": "accuracy", "fraud": "auroc", "recommender": "accuracy", "retinopathy": "accuracy"}
+FIGURES = {"fraud": "auroc", **dict.fromkeys(("mnist", "recommender", "retinopathy", "text"), "accuracy")}
 
 
 def run(recipe, *arguments):
