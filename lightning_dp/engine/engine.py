@@ -32,13 +32,13 @@ Step = Callable[[Any, bool], Any]
 class Guard(Protocol):
     """Undoes what a pass writes, so that no example reaches another, or outlives the step, through the model."""
 
-    #: Whether passes outside vmap honour activation checkpointing.
-    recomputes: bool
-
     def data_was_read(self) -> None:
         """Python has seen a value of the batch, so from now on it could be written anywhere, by any means."""
 
     def before_write(self, tensors: list[Tensor]) -> None: ...
+
+    def plain_pass(self) -> contextlib.AbstractContextManager[None]:
+        """For a pass outside vmap, whose writes it then hears of by itself."""
 
     def undo(self) -> None: ...
 
@@ -242,7 +242,7 @@ class Engine:
         for row in rows:
             try:
                 with self._guarded():
-                    with torch.enable_grad(), plain_execution(self._guard.recomputes), SingleExampleMode():
+                    with self._guard.plain_pass(), SingleExampleMode():
                         output = self._step(examples.alone(row), False)
                     self._note_outputs(output)
                     gradient = plain_gradient(output, total.parameters)

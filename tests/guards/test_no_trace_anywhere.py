@@ -99,6 +99,10 @@ STORES = {
     "tensor through NumPy": (torch.zeros, lambda store, value: store.numpy().fill(number(value))),
     "tensor's attribute": (torch.zeros, lambda store, value: setattr(store, "note", value)),
     "weight": (lambda size: nn.Linear(1, size), lambda store, value: store.bias.data.fill_(number(value))),
+    "frozen weight": (
+        lambda size: nn.Linear(1, size).requires_grad_(False),
+        lambda store, value: store.bias.data.fill_(number(value)),
+    ),
     "buffer": (
         lambda size: nn.Identity(),
         lambda store, value: store.register_buffer("b", torch.ones(1) * number(value)),
@@ -261,7 +265,7 @@ def test_a_step_that_writes_data_anywhere_leaves_no_trace_or_is_refused(
 @pytest.mark.parametrize("store", STORES)
 def test_only_what_would_be_saved_or_cannot_be_undone_is_refused(store):
     ran = assert_no_trace("module", [], store, 3, "float" if store != "iterator" else "label", "always", "auto")
-    assert ran == (store not in ("weight", "buffer", "count"))
+    assert ran == (store not in ("weight", "frozen weight", "buffer", "count"))
 
 
 def test_the_comparison_finds_a_trace_when_nothing_is_undone(monkeypatch):

@@ -26,9 +26,11 @@ def _lstm(from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]) -> S
 
 
 def _gru(from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]) -> Sequence[Tensor]:
-    (reset_x, keep_x, new_x), (reset_h, keep_h, new_h) = from_input.chunk(3, dim=-1), from_hidden.chunk(3, dim=-1)
-    candidate = (new_x + (reset_x + reset_h).sigmoid() * new_h).tanh()
-    return (candidate + (keep_x + keep_h).sigmoid() * (state[0] - candidate),)
+    sizes = [2 * state[0].shape[-1], state[0].shape[-1]]
+    (gates_x, new_x), (gates_h, new_h) = from_input.split(sizes, dim=-1), from_hidden.split(sizes, dim=-1)
+    reset, keep = (gates_x + gates_h).sigmoid().chunk(2, dim=-1)
+    candidate = torch.addcmul(new_x, reset, new_h).tanh()
+    return (torch.addcmul(candidate, keep, state[0] - candidate),)
 
 
 def _elman(activation: Callable[[Tensor], Tensor]) -> Cell:
@@ -64,9 +66,15 @@ def _sweep(
     # One tap serves all the steps: each adds its own part of `offsets`, whose gradient is then that of its product.
     hiddens: list[Tensor] = []
     order = slice(None, None, -1 if backwards else 1)
+    # Steps that are padding for every example change nothing. Only on the CPU is it free to look.
+    longest = inputs.shape[1] if real_steps is None or not inputs.is_cpu else max(1, int(real_steps.sum(1).max()))
+
+    def stacked(steps: list[Tensor]) -> Tensor:
+        taken = torch.stack(steps[order], dim=1)
+        return taken if longest == inputs.shape[1] else F.pad(taken, (0, 0, 0, 0, 0, inputs.shape[1] - longest))
 
     def of_weight(grad: Tensor) -> Outer:
-        return Outer(grad.flatten(1, 2), torch.stack(hiddens[order], dim=1).flatten(1, 2))
+        return Outer(grad.flatten(1, 2), stacked(hiddens).flatten(1, 2))
 
     def of_bias(grad: Tensor) -> Dense:
         return Dense(grad.sum((1, 2), dtype=precise_dtype(grad.dtype)))
@@ -75,14 +83,15 @@ def _sweep(
     offsets = tape.record(offsets.expand_as(from_inputs), [(hidden_weight, of_weight), (hidden_bias, of_bias)])
     matrix, outputs = autocast(hidden_weight.detach()).T, []
     masks = [None] * inputs.shape[1] if real_steps is None else real_steps[:, :, None, None].unbind(1)
-    for from_input, offset, is_real in list(zip(from_inputs.unbind(1), offsets.unbind(1), masks, strict=True))[order]:
+    steps = list(zip(from_inputs.unbind(1), offsets.unbind(1), masks, strict=True))
+    for from_input, offset, is_real in steps[:longest][order]:
         hiddens.append((hidden := autocast(state[0])).detach())
         new = cell(from_input, hidden @ matrix + offset, state)
         if projection:
             new = (whole_linear(tape, new[0], projection[0], None), *new[1:])
         state = new if is_real is None else [part.where(is_real, old) for part, old in zip(new, state, strict=True)]
         outputs.append(state[0])
-    return torch.stack(outputs[order], dim=1), state
+    return stacked(outputs), state
 
 
 @rule(PACK)

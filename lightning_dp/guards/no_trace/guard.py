@@ -67,7 +67,7 @@ class StateGuard:
 
     @contextlib.contextmanager
     def plain_pass(self) -> Iterator[None]:
-        """For passes outside the engine. What they write stays until it is undone."""
+        """For passes outside vmap. What they write stays until it is undone."""
         with torch.enable_grad(), plain_execution(self.recomputes), WriteBarrier(self.before_write):
             yield
 

@@ -54,6 +54,12 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().view(_INTEGERS[tensor.itemsize]) if tensor.is_floating_point() else tensor
 
 
+def _checksum(tensor: Tensor) -> int:
+    with without_torch_functions():
+        bits = _bits(tensor.detach())
+        return int(bits.sum(dtype=bits.dtype if bits.itemsize > 1 else torch.int32))  # It wraps around.
+
+
 class WatchedTensors:
     """The tensors of a snapshot, with a copy of each that may be written to."""
 
@@ -61,6 +67,8 @@ class WatchedTensors:
         self._labels: dict[Tensor, str] = {}
         self._versions: list[int] = []
         self._copies: dict[Tensor, TensorCopy] = {}
+        #: Frozen weights can be most of the memory, so each has a checksum until a write to it is announced.
+        self._checksums: dict[Tensor, int] = {}
         self._by_address: dict[int, list[Tensor]] | None = None
         #: The ids of tensors that have been written to before. A replayed pass gives no warning of its writes.
         self._often_written: set[int] = set()
@@ -69,6 +77,7 @@ class WatchedTensors:
     def watch(self, labels: dict[Tensor, str]) -> None:
         """Start again from these tensors, as they are now."""
         self._labels, self._versions, self._copies, self._copies_all = {}, [], {}, False
+        self._checksums = {}
         self.add(labels)
 
     def add(self, labels: dict[Tensor, str]) -> None:
@@ -81,7 +90,11 @@ class WatchedTensors:
     def copy_all(self) -> None:
         if not self._copies_all:
             self._copies_all = True
-            self._copy(self._labels)
+            frozen = [
+                t for t in self._labels if type(t) is torch.nn.Parameter and not t.requires_grad and _has_values(t)
+            ]
+            self._checksums = {tensor: _checksum(tensor) for tensor in frozen}
+            self._copy(tensor for tensor in self._labels if tensor not in self._checksums)
 
     def copy_all_but_weights(self) -> None:
         self._copy(tensor for tensor in self._labels if not isinstance(tensor, torch.nn.Parameter))
@@ -101,6 +114,9 @@ class WatchedTensors:
                 if before != after and tensor not in self._copies:
                     raise cannot_undo(label)
             self._versions = now
+        for tensor, checksum in self._checksums.items():
+            if tensor not in self._copies and _checksum(tensor) != checksum:
+                raise cannot_undo(self._labels[tensor])
         changed: list[Holder] = [copy for copy in self._copies.values() if copy.has_changed()]
         self._often_written.update(id(copy.target) for copy in changed)
         return changed
