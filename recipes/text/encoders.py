@@ -35,9 +35,7 @@ class Encoder(nn.Module):
         self.width: int = network.config.hidden_size
         if hasattr(network, "pooler"):
             network.pooler = None  # It is never used, and would only collect noise.
-        for layer in network.modules():
-            if isinstance(layer, nn.Dropout):
-                layer.p = 0.0  # The privacy noise regularises enough.
+        _remove_dropout(network)  # The privacy noise regularises enough.
         network.requires_grad_(finetune == "full").train()
         self.network = _with_lora(network, lora_rank) if finetune == "lora" else network
 
@@ -90,6 +88,14 @@ def _pretrained(name: str) -> tuple[Any, Any]:
             "Name a text model on huggingface.co, such as intfloat/e5-small-v2, or a folder from `save_pretrained`."
         ) from error
     return network.get_encoder() if network.config.is_encoder_decoder else network, tokenizer
+
+
+def _remove_dropout(network: nn.Module) -> None:
+    """Some attention layers keep their rate as a plain number."""
+    for layer in network.modules():
+        for name, value in vars(layer).items():
+            if isinstance(value, float) and ("dropout" in name or isinstance(layer, nn.Dropout)):
+                setattr(layer, name, 0.0)
 
 
 def _with_lora(network: Any, rank: int) -> nn.Module:

@@ -6,7 +6,7 @@ import lightning as L
 import pandas as pd
 import pytest
 import torch
-from transformers import BertConfig, BertModel, BertTokenizer
+from transformers import BertConfig, BertModel, BertTokenizer, ByT5Tokenizer, T5Config, T5Model
 
 from lightning_dp import DPStrategy, PrivacyBudget
 from lightning_dp.recipes.errors import RecipeError
@@ -102,3 +102,11 @@ def test_a_saved_model_brings_its_weights_and_its_tokenizer():
         TextClassifier("mine")
     with pytest.raises(RecipeError, match=r"model.backbone.* is not available"):
         TextClassifier("./not/a/model")
+
+
+def test_a_sequence_to_sequence_model_gives_its_encoder_with_no_dropout():
+    T5Model(T5Config(vocab_size=384, d_model=8, d_kv=4, d_ff=8, num_layers=1, dropout_rate=0.5)).save_pretrained("t5")
+    ByT5Tokenizer().save_pretrained("t5")
+    encoder = Encoder("t5", 64, "full", 1)
+    tokens = encoder.tokenize(TEXTS)
+    torch.testing.assert_close(encoder.train()(**pad(tokens)), embed_all(encoder, tokens, ""))
