@@ -8,8 +8,8 @@ from lightning_dp._compat.after_import import import_after
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from lightning_dp.accounting import Accountant, Phase, PrivacyReport
-    from lightning_dp.accounting.dataset_ledger import DatasetLedger
+    from lightning_dp.accounting import Accountant, Budget, Phase, PrivacyReport
+    from lightning_dp.accounting.dataset_ledger import Amount, Charge, DatasetLedger, LedgerStatement
     from lightning_dp.adam import DPAdam
     from lightning_dp.auditing import AuditResult, audit
     from lightning_dp.callbacks import (
@@ -32,13 +32,14 @@ if TYPE_CHECKING:
     from lightning_dp.errors import PrivacyError
     from lightning_dp.loop.plain import PrivateLoop
     from lightning_dp.metrics.callback import PrivateMetric
-    from lightning_dp.planner.forecast import Forecast
+    from lightning_dp.planner.comparisons import RuleOfThumb
+    from lightning_dp.planner.forecast import EpochRow, Forecast
     from lightning_dp.planner.solve import plan
     from lightning_dp.preprocessing.means import private_mean
     from lightning_dp.preprocessing.whitening import Whitening, private_whitening
     from lightning_dp.strategy import DistributedDPStrategy, DPStrategy, is_private
     from lightning_dp.summaries.aggregation import summary_report
-    from lightning_dp.summaries.buckets import SummaryReport
+    from lightning_dp.summaries.buckets import Bucket, Comparison, SummaryReport
     from lightning_dp.summaries.statistics import NoisedStatistic, private_average, private_count, private_sum
     from lightning_dp.summaries.summary_plan import SummaryPlan, plan_summary
     from lightning_dp.tuning.learning_rate import LearningRate
@@ -49,20 +50,27 @@ if TYPE_CHECKING:
 _HOMES = {
     "Accountant": "accounting",
     "AdaptiveClipping": "callbacks",
+    "Amount": "accounting.dataset_ledger",
     "AuditResult": "auditing",
     "AugmentationMultiplicity": "callbacks",
     "AutomaticClipping": "callbacks",
+    "Bucket": "summaries.buckets",
+    "Budget": "accounting",
+    "Charge": "accounting.dataset_ledger",
     "ClippingRule": "callbacks",
+    "Comparison": "summaries.buckets",
     "DPAdam": "adam",
     "DPStrategy": "strategy",
     "DatasetLedger": "accounting.dataset_ledger",
     "DistributedDPStrategy": "strategy",
     "Draft": "core",
+    "EpochRow": "planner.forecast",
     "Forecast": "planner.forecast",
     "GradientDiagnostics": "callbacks",
     "InitialClipNorm": "callbacks",
     "LayerNoise": "callbacks",
     "LearningRate": "tuning.learning_rate",
+    "LedgerStatement": "accounting.dataset_ledger",
     "NoiseDecay": "callbacks",
     "NoiseSchedule": "callbacks",
     "NoisedStatistic": "summaries.statistics",
@@ -76,6 +84,7 @@ _HOMES = {
     "PrivacyUnits": "data.privacy_units",
     "PrivateLoop": "loop.plain",
     "PrivateMetric": "metrics.callback",
+    "RuleOfThumb": "planner.comparisons",
     "SummaryPlan": "summaries.summary_plan",
     "SummaryReport": "summaries.buckets",
     "Tuning": "tuning.outcome",
@@ -97,20 +106,27 @@ _HOMES = {
 __all__ = [
     "Accountant",
     "AdaptiveClipping",
+    "Amount",
     "AuditResult",
     "AugmentationMultiplicity",
     "AutomaticClipping",
+    "Bucket",
+    "Budget",
+    "Charge",
     "ClippingRule",
+    "Comparison",
     "DPAdam",
     "DPStrategy",
     "DatasetLedger",
     "DistributedDPStrategy",
     "Draft",
+    "EpochRow",
     "Forecast",
     "GradientDiagnostics",
     "InitialClipNorm",
     "LayerNoise",
     "LearningRate",
+    "LedgerStatement",
     "NoiseDecay",
     "NoiseSchedule",
     "NoisedStatistic",
@@ -124,6 +140,7 @@ __all__ = [
     "PrivacyUnits",
     "PrivateLoop",
     "PrivateMetric",
+    "RuleOfThumb",
     "SummaryPlan",
     "SummaryReport",
     "Tuning",

@@ -12,7 +12,16 @@ P = ParamSpec("P")
 
 
 class PrivacyError(ValueError):
-    """Something cannot be done correctly. The message names the cause and the remedy."""
+    """Something cannot be done correctly. The message names the cause and the remedy.
+
+    Example:
+        ```python
+        try:
+            trainer.fit(model, train_loader)
+        except PrivacyError as refusal:
+            print(refusal)
+        ```
+    """
 
 
 class UnknownArgumentError(PrivacyError, TypeError):

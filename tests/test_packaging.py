@@ -1,3 +1,4 @@
+import importlib.metadata
 import tomllib
 from pathlib import Path
 
@@ -18,3 +19,7 @@ def test_a_wheel_would_hold_every_package():
 @pytest.mark.parametrize("name", lightning_dp.__all__)
 def test_every_public_name_is_at_home(name):
     assert getattr(lightning_dp, name).__name__ == name
+
+
+def test_the_version_is_that_of_the_installed_package():
+    assert lightning_dp.__version__ == importlib.metadata.version("lightning-dp")

@@ -17,6 +17,12 @@ class AuditResult:
     """What `audit` found. Its `str` is a statement to publish beside the run's own.
 
     With probability `confidence`, the run's true ε at `delta` is at least `epsilon_lower_bound`.
+
+    Example:
+        ```python
+        result = audit(trainer, model, train_loader)
+        print(result.epsilon_lower_bound, result.epsilon)
+        ```
     """
 
     epsilon_lower_bound: float

@@ -52,7 +52,13 @@ class Settings:
 
 @dataclass(frozen=True)
 class Policy:
-    """What a run is asked to do. With the size of the data, the ledger turns it into the run's `Plan`."""
+    """What a run is asked to do. With the size of the data, the ledger turns it into the run's `Plan`.
+
+    Example:
+        ```python
+        print(trainer.strategy.policy(trainer).budget)
+        ```
+    """
 
     settings: Settings
     budget: Budget | None = None
@@ -112,13 +118,23 @@ class Policy:
 
 
 class Draft:
-    """What a callback's `configure_privacy` is given, to add its part of the `Policy`."""
+    """What a callback's `configure_privacy` is given, to add its part of the `Policy`.
+
+    Example:
+        ```python
+        def configure_privacy(self, draft):
+            draft.set(views=2)
+        ```
+    """
 
     def __init__(self) -> None:
         #: The name of the callback that is being asked.
         self.author = ""
         self._choices: dict[str, Any] = {"requests": ()}
         self._authors: dict[str, str] = {}
+
+    def __repr__(self) -> str:
+        return f"<Draft of {self._choices}>"
 
     def set(self, **choices: Any) -> None:
         """Choose fields of the `Policy`. No two callbacks may choose the same one."""

@@ -51,7 +51,7 @@ class Gradient(NamedTuple):
         with ieee_float32():
             norms = Outer(torch.cat(lefts), torch.cat(rights)).norms()
         fields = [[None] * len(forms) if field is None else field.view(len(forms), -1).unbind() for field in norms]
-        return [cls(*item, Norms(*own)) for item, *own in zip(forms.items(), *fields, strict=True)]
+        return [cls(parameter, forms[parameter], Norms(*own)) for parameter, *own in zip(forms, *fields, strict=True)]
 
 
 def is_short(values: Tensor) -> bool:

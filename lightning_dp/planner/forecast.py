@@ -36,6 +36,11 @@ class Forecast:
     """What `plan` returns. Print it for a summary, or take `to_dict()`.
 
     `epsilon` is what the run will log at its last step, and `noise_multiplier` is its first σ.
+
+    Example:
+        ```python
+        print(plan(dataset_size=50_000, batch_size=500, epochs=10, epsilon=3.0))
+        ```
     """
 
     def __init__(self, ledger: Ledger, budget: Budget | None, solved_for: str | None) -> None:

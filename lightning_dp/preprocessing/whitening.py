@@ -16,7 +16,13 @@ MAX_WIDTH = 8192
 
 
 class Whitening(NamedTuple):
-    """Call it on features, or keep its two tensors as buffers and call `Whitening(centre, directions)`."""
+    """Call it on features, or keep its two tensors as buffers and call `Whitening(centre, directions)`.
+
+    Example:
+        ```python
+        features = Whitening(self.centre, self.directions)(features)
+        ```
+    """
 
     centre: Tensor
     #: Orthogonal rows U, with which the preconditioner is I − UᵀU. A row is zero if noise hid its direction.

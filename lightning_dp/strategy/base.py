@@ -49,6 +49,12 @@ _ONE_LOADER = (
 def is_private(trainer: Trainer) -> bool:
     """Whether the Trainer has a private strategy, for code that also runs as a baseline without one.
 
+    Args:
+        trainer: Any Trainer.
+
+    Returns:
+        True for `DPStrategy` and `DistributedDPStrategy`.
+
     Example:
         ```python
         centre = private_mean(trainer, rows, 1.0, 0.05) if is_private(trainer) else rows.mean(0)

@@ -50,7 +50,13 @@ class Comparison:
 
 
 class SummaryReport:
-    """What `summary_report` returns: a `Bucket` for each key and measure. Its `str` is a table of them."""
+    """What `summary_report` returns: a `Bucket` for each key and measure. Its `str` is a table of them.
+
+    Example:
+        ```python
+        print(summary_report("visits.csv", keys=["north", "south"], epsilon=1.0, scale=100))
+        ```
+    """
 
     def __init__(
         self, keys: Keys, measures: dict[str, float], noised: list[int], noise: DiscreteNoise, confidence: float

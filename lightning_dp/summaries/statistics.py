@@ -28,7 +28,14 @@ _LARGEST_BOUND = 1e100
 
 @dataclass(frozen=True)
 class NoisedStatistic:
-    """A noised value. The interval from `low` to `high` holds the bounded true one with probability `confidence`."""
+    """A noised value. The interval from `low` to `high` holds the bounded true one with probability `confidence`.
+
+    Example:
+        ```python
+        count = private_count(table["has_diabetes"], epsilon=0.5)
+        print(count.low, count.high)
+        ```
+    """
 
     value: float
     low: float

@@ -50,6 +50,11 @@ class SummaryPlan:
 
     `smallest_total` meets the target at `epsilon`. `epsilon_needed` makes every expected total meet it.
     `noise_std` and the simulated errors, `mean_error` and `error_95`, are in the measure's own units.
+
+    Example:
+        ```python
+        print(plan_summary({"north": 5000}, relative_noise=0.05, scale=100))
+        ```
     """
 
     epsilon: float

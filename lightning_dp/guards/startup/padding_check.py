@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_dp.data.padding import Padding, Sizes, least_size
 from lightning_dp.engine import Engine, Examples
@@ -62,7 +63,9 @@ class PaddingCheck:
 
     def _error(self, example: Examples, sizes: Sizes) -> float:
         """As a multiple of what rounding explains. It is infinite if either pass fails or shows nothing."""
-        parameters = [parameter for parameter in self._guard.model.parameters() if parameter.requires_grad]
+        parameters: list[Tensor] = [
+            parameter for parameter in self._guard.model.parameters() if parameter.requires_grad
+        ]
         with contextlib.suppress(Exception), self._repeatable():
             with self._guard.trial():
                 with SingleExampleMode():
