@@ -36,6 +36,8 @@ def _tapped(tape: Tape, layer: Layer, inputs: Tensor, weight: Tensor | None, bia
 def _plain_sums(layer: Layer, size: int, axes: tuple[int, ...]) -> Sums:
     def sums(grad: Tensor, inputs: Tensor) -> list[Tensor]:
         terms = (layer(precise(inputs), None, None).mul_(grad), grad)
+        if len(grad) == size and axes == (1,):  # There is nothing to add up, and `sum` would copy.
+            return [precise(term) for term in terms]
         return [term.unflatten(0, (size, -1)).sum(axes, dtype=precise_dtype(term.dtype)) for term in terms]
 
     return sums
