@@ -13,7 +13,8 @@ _NORM_BLOCK = 4096
 # It keeps at least eight of them, and an accelerator adds up in a tree. No term passes through more additions.
 _DEEPEST_REDUCTION = _NORM_BLOCK // 8
 # Below this many multiplications, oneDNN's set-up costs more than its kernel saves.
-_ONEDNN_WORK = 1 << 22
+_ONEDNN_WORK = 3 << 20
+_LANES = 16
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -78,8 +79,17 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
 
+def empty_products(like: Tensor, rows: int, columns: int) -> Tensor:
+    """A matrix for each example of `like`. It is transposed in memory if only then its lines fill a CPU's vectors."""
+    if like.is_cpu and columns % _LANES and not rows % _LANES:
+        return like.new_empty(len(like), columns, rows).mT
+    return like.new_empty(len(like), rows, columns)
+
+
 def batched_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """`left @ right` for each example, without autograd."""
+    if out is not None and not out.is_contiguous() and out.mT.is_contiguous():
+        return batched_product(right.mT, left.mT, out.mT).mT
     if not len(left) or not prefers_onednn(left[0], right[0]):
         return torch.bmm(left, right, out=out)
     out = left.new_empty(len(left), left.shape[1], right.shape[2]) if out is None else out

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_dp._compat.torch_internals import (
@@ -27,6 +26,7 @@ from lightning_dp._compat.torch_internals import (
 from lightning_dp.engine.branches import Branches, PerExample
 from lightning_dp.engine.interpreter import users_line
 from lightning_dp.engine.rules import DECOMPOSITIONS, RULES
+from lightning_dp.engine.rules.convolution import CHANGE_LAYOUT
 from lightning_dp.engine.single_example import SingleExampleMode
 from lightning_dp.engine.tape import Tape, Unmappable
 
@@ -85,7 +85,7 @@ class Isolation(SingleExampleMode):
         if func in _DIFFERENTIATION:
             raise Unmappable("it computes or hooks gradients itself")
         if (mapped or trainable) and (output := self._by_rule(func, args, kwargs)) is not NotImplemented:
-            self._has_changed_layout |= self._hints.channels_last and func in (F.conv2d, F.conv_transpose2d)
+            self._has_changed_layout |= self._hints.channels_last and func in CHANGE_LAYOUT
             return output
         if mapped:
             if trainable:

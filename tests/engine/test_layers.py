@@ -116,6 +116,15 @@ LAYERS = {
     ),
     "write through a view": (lambda: Wired(written_through_a_view, a=nn.Conv2d(2, 3, 3)), floats(2, 5, 5)),
     "conv1d": (lambda: nn.Conv1d(3, 4, 3, stride=2, padding=1), floats(3, 10)),
+    "conv1d, grouped and dilated": (lambda: nn.Conv1d(4, 6, 3, padding="same", dilation=2, groups=2), floats(4, 9)),
+    "conv1d, then a write through a view": (lambda: Wired(written_through_a_view, a=nn.Conv1d(2, 3, 3)), floats(2, 7)),
+    "conv1d, sixteen filters": (lambda: nn.Sequential(nn.Conv1d(3, 16, 3), nn.ReLU(inplace=True)), floats(3, 30)),
+    "conv1d, then means": (
+        lambda: Wired(
+            lambda m, x: m.a(x).mean(-1, keepdim=True) * torch.mean(m.a(x), (1, 2), True), a=nn.Conv1d(3, 4, 3)
+        ),
+        floats(3, 10),
+    ),
     "conv2d, dilated": (lambda: nn.Conv2d(3, 4, (3, 2), (2, 1), (1, 2), (2, 1)), floats(3, 9, 8)),
     "conv2d, few positions": (lambda: nn.Conv2d(16, 32, 3, padding=1), floats(16, 2, 3)),
     "conv2d, reflected": (lambda: nn.Conv2d(2, 3, 3, padding=1, padding_mode="reflect"), floats(2, 5, 5)),
@@ -164,6 +173,12 @@ LAYERS = {
     ),
     "layer norm": (lambda: nn.LayerNorm((3, 4)), floats(2, 3, 4)),
     "rms norm": (lambda: nn.RMSNorm(4), floats(3, 4)),
+    "group norms, frozen and plain": (
+        lambda: nn.Sequential(
+            nn.Conv2d(2, 4, 2), nn.GroupNorm(2, 4).requires_grad_(False), nn.Tanh(), nn.GroupNorm(1, 4, affine=False)
+        ),
+        floats(2, 4, 4),
+    ),
     "group norm": (lambda: nn.Sequential(nn.Conv2d(2, 4, 2, bias=False), nn.GroupNorm(2, 4)), floats(2, 4, 4)),
     "group norm on features": (lambda: nn.GroupNorm(2, 8), floats(8)),
     "instance norm": (lambda: nn.InstanceNorm1d(3, affine=True), floats(3, 5)),
@@ -215,3 +230,13 @@ def test_clipped_sum_equals_the_one_example_loop(name):
 def test_one_by_one_mode_gives_the_same(name):
     layer, inputs = LAYERS[name]
     assert_exact(Task(layer(), wavy_loss), TensorDataset(inputs()), mode="one_by_one")
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize("groups", [2, 4], ids=["group norm", "instance norm"])
+def test_a_large_mean_does_not_spoil_the_variance_after_a_convolution(rank, groups):
+    convolution = getattr(nn, f"Conv{rank}d")(2, 4, 3)
+    nn.init.constant_(convolution.bias, 20).requires_grad_(False)
+    norm = nn.GroupNorm(2, 4) if groups == 2 else getattr(nn, f"InstanceNorm{rank}d")(4, affine=True)
+    net = nn.Sequential(convolution, norm, nn.ReLU(inplace=True))
+    assert_exact(Task(net, wavy_loss), TensorDataset(torch.randn(ROWS, 2, *[(400,), (20, 20)][rank - 1])))

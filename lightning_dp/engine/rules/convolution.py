@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_dp._compat.torch_internals import reshaped_alone
 from lightning_dp.engine import kernels
-from lightning_dp.engine.arithmetic import batched_product, precise_dtype
+from lightning_dp.engine.arithmetic import batched_product, empty_products, precise_dtype
 from lightning_dp.engine.forms import Dense, Factors, Form, Members, Outer
 from lightning_dp.engine.rounding import Norms
 from lightning_dp.engine.rules.registry import autocast, detached, real_and_shared, rule
@@ -19,6 +20,8 @@ from lightning_dp.engine.tape import Tape
 # Patches repeat each pixel, so they are cut for this many numbers at a time.
 _PATCH_BUDGET = {"cpu": 1 << 20, "other": 1 << 26}
 _SHORT_ROW = 32
+#: These may give their output with the channels last in memory.
+CHANGE_LAYOUT = (F.conv1d, F.conv2d, F.conv_transpose1d, F.conv_transpose2d)
 
 
 @dataclass
@@ -113,7 +116,7 @@ class Patches(Form):
         if kernel := self._kernel():
             tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
             return self._as_weight(kernel.write_out(*self._operands(kernel), tf32))
-        matrices = self.grad.new_empty(len(self.grad), self.weight_shape[0], math.prod(self.weight_shape[1:]))
+        matrices = empty_products(self.grad, self.weight_shape[0], math.prod(self.weight_shape[1:]))
         for rows, outer in self._in_parts():
             batched_product(outer.left.mT, outer.right, out=matrices[rows])
         return self._as_weight(matrices)
@@ -140,6 +143,15 @@ def _per_axis(value: int | Sequence[int], rank: int) -> list[int]:
     return values * rank if len(values) == 1 else values
 
 
+def _as_one_row(signals: Tensor, kernel: Tensor, shift: Tensor | None, *geometry: Any) -> Tensor:
+    """A 1-D `torch.convolution` as a 2-D one, since only that keeps the channels last."""
+    stride, padding, dilation, transposed, output_padding, groups = geometry
+    images = signals.mT.unsqueeze(1).permute(0, 3, 1, 2)
+    lifted = ([1, *stride], [0, *padding], [1, *dilation], transposed, [0, *output_padding], groups)
+    output = torch.convolution(images, kernel.unsqueeze(2), shift, *lifted)
+    return reshaped_alone(output, (*output.shape[:2], output.shape[3]))
+
+
 def _convolve(
     tape: Tape,
     input: Tensor,
@@ -163,9 +175,9 @@ def _convolve(
             images = F.pad(images, [pad for length in reversed(reach) for pad in (0, length % 2)])
         padding = [length // 2 for length in reach]
     padding = _per_axis(0 if padding == "valid" else padding, rank)
-    if tape.channels_last and rank == 2:
+    if channels_last := tape.channels_last and (rank == 2 or (rank == 1 and images.is_cpu)):
         # Through a flat view, so that a single channel gets channels-last strides too.
-        images = images.permute(0, 2, 3, 1).flatten().view(len(images), *images.shape[2:], -1).permute(0, 3, 1, 2)
+        images = images.movedim(1, -1).flatten().view(len(images), *images.shape[2:], -1).movedim(-1, 1)
     size = tape.size
 
     def of_weight(grad: Tensor, images: Tensor) -> Form:
@@ -179,7 +191,8 @@ def _convolve(
 
     geometry = (stride, padding, dilation, transposed, _per_axis(output_padding or 0, rank), groups)
     kernel, shift = (None if tensor is None else autocast(tensor) for tensor in (weight.detach(), detached(bias)))
-    output = torch.convolution(images, kernel, shift, *geometry)  # type: ignore[arg-type]
+    convolve: Any = _as_one_row if channels_last and rank == 1 else torch.convolution
+    output = convolve(images, kernel, shift, *geometry)
     output = tape.record(output, [(weight, of_weight), (bias, of_bias)], *([images] if weight.requires_grad else []))
     return tape.mapped(output) if input.dim() == rank + 1 else tape.unfolded(output)
 

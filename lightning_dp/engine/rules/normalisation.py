@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_dp.engine import kernels
 from lightning_dp.engine.arithmetic import precise, precise_dtype
 from lightning_dp.engine.forms import Dense
+from lightning_dp.engine.rules import channels_last
 from lightning_dp.engine.rules.registry import all_shared, detached, rule
 from lightning_dp.engine.tape import Tape
 
@@ -99,21 +100,32 @@ class _FusedGroupNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, images: Tensor, anchor: Tensor, listener: Any, kernel: Any, groups: int, *options: Any
+        ctx: Any, images: Tensor, anchor: Tensor | None, listener: Any, kernel: Any, groups: int, *options: Any
     ) -> Tensor:
-        pixels = images.permute(0, 2, 3, 1).contiguous()
+        pixels = images.movedim(1, -1).contiguous()
         outputs, statistics = kernel.group_forward(pixels, groups, *options)
         ctx.listener, ctx.kernel, ctx.groups = listener, kernel, groups
         ctx.save_for_backward(pixels, options[0], statistics)
-        return outputs.permute(0, 3, 1, 2).detach()
+        return outputs.movedim(-1, 1).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         pixels, weight, statistics = ctx.saved_tensors
-        grad = grad.permute(0, 2, 3, 1)
+        grad = grad.movedim(1, -1)
         of_pixels, sums = ctx.kernel.group_backward(grad, pixels, ctx.groups, weight, statistics)
-        ctx.listener(sums)
-        return of_pixels.permute(0, 3, 1, 2), *[None] * 8
+        if ctx.listener:
+            ctx.listener(sums)
+        return of_pixels.movedim(-1, 1), *[None] * 8
+
+
+def _has_channels_last_on_a_cpu(input: Tensor) -> bool:
+    return input.is_cpu and input.dtype is torch.float32 and input.dim() > 2 and input.stride(1) < input.stride(-1)
+
+
+def _group_kernel(tape: Tape, input: Tensor, groups: int) -> Any:
+    if input.dim() == 4 and tape.channels_last and (kernel := _kernel(input)):
+        return kernel if input.shape[1] <= kernel.LARGEST_GROUP * groups else None
+    return channels_last if _has_channels_last_on_a_cpu(input) else None
 
 
 @rule(F.group_norm)
@@ -128,28 +140,21 @@ def group_norm(
     def layer(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         return F.group_norm(x, num_groups, weight, bias, eps)
 
-    if (
-        weight is not None
-        and bias is not None
-        and all_shared(weight, bias)
-        and input.dim() == 4
-        and tape.channels_last
-        and (kernel := _kernel(input))
-        and input.shape[1] == len(weight) <= kernel.LARGEST_GROUP * num_groups
-    ):
-        size = tape.size
+    def of(which: int) -> Callable[[Tensor], Dense]:
+        return lambda sums: Dense(
+            sums[:, which] if len(sums) == size else sums[:, which].unflatten(0, (size, -1)).sum(1)
+        )
 
-        def of(which: int) -> Callable[[Tensor], Dense]:
-            return lambda sums: Dense(
-                sums[:, which] if len(sums) == size else sums[:, which].unflatten(0, (size, -1)).sum(1)
-            )
-
-        if listener := tape.listener([(weight, of(0)), (bias, of(1))]):
-            images = tape.whole(input).flatten(0, 1)
-            dtype = torch.float32 if torch.is_autocast_enabled(images.device.type) else images.dtype
-            options = (weight.detach().contiguous(), bias.detach().contiguous(), eps, dtype)
-            return tape.unfolded(_FusedGroupNorm.apply(images, tape.anchor, listener, kernel, num_groups, *options))
-    return _over_channels(tape, layer, input, weight, bias)
+    size, channels = tape.size, input.shape[1]
+    fits = not channels % num_groups and all(part is None or part.shape == (channels,) for part in (weight, bias))
+    if not (fits and all_shared(weight, bias) and (kernel := _group_kernel(tape, input, num_groups))):
+        return _over_channels(tape, layer, input, weight, bias)
+    images, listener = tape.whole(input).flatten(0, 1), tape.listener([(weight, of(0)), (bias, of(1))])
+    dtype = torch.float32 if torch.is_autocast_enabled(images.device.type) else images.dtype
+    scale = images.new_ones(channels) if weight is None else weight.detach().contiguous()
+    shift = images.new_zeros(channels) if bias is None else bias.detach().contiguous()
+    anchor = tape.anchor if listener else None
+    return tape.unfolded(_FusedGroupNorm.apply(images, anchor, listener, kernel, num_groups, scale, shift, eps, dtype))
 
 
 @rule(F.instance_norm)
@@ -166,6 +171,8 @@ def instance_norm(
 ) -> Any:
     if not use_input_stats:
         return batch_norm(tape, input, running_mean, running_var, weight, bias, eps=eps)
+    if _has_channels_last_on_a_cpu(input) and input.shape[-1] > 1:  # The same numbers, with no change of layout.
+        return group_norm(tape, input, input.shape[1], weight, bias, eps)
 
     def layer(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         return F.instance_norm(x, weight=weight, bias=bias, eps=eps)

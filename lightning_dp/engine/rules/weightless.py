@@ -1,5 +1,6 @@
 """Operations with no weights that vmap runs slowly or at the wrong precision."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import product
@@ -90,6 +91,19 @@ def _pool(pool: Callable[..., Any], rank: int, tape: Tape, input: Tensor, *args:
 for _kind, _rank in product(("max", "avg", "adaptive_max", "adaptive_avg"), (1, 2, 3)):
     _function = getattr(F, f"{_kind}_pool{_rank}d")
     RULES[_function] = partial(_pool, _function, _rank)
+
+
+@rule(torch.mean, Tensor.mean)
+def mean(tape: Tape, input: Tensor, dim: Any = None, *rest: Any, **options: Any) -> Any:
+    """As a sum, whose gradient is not written out. That of `mean` is, in a layout that can slow the layer before it."""
+    is_plain = input.is_cpu and input.dtype is torch.float32 and input.dim() > 2 and input.numel()
+    if not is_plain or all_shared(input) or not isinstance(dim, int | tuple | list) or options.keys() - {"keepdim"}:
+        return NotImplemented
+    axes = [range(1, input.dim() + 1)[axis] for axis in ([dim] if isinstance(dim, int) else dim)]
+    if not axes:
+        return NotImplemented
+    whole = tape.whole(input)
+    return tape.mapped(whole.sum(axes, *rest, **options) / math.prod(whole.shape[axis] for axis in axes))
 
 
 @rule(F.dropout)
