@@ -1,11 +1,11 @@
 """Callbacks that choose how each example's gradient is clipped."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 from lightning_dp.callbacks.base import PrivacyCallback
 from lightning_dp.core import Draft, QuantileSearch, QuantileTracking
-from lightning_dp.core.clipping_rules import RuleFunction, SmoothRule
+from lightning_dp.core.clipping_rules import SmoothRule
 from lightning_dp.core.parameter_groups import Allocation, Grouping
 from lightning_dp.errors import refuse_if, require_number, suggests_arguments
 
@@ -27,7 +27,7 @@ class ClippingRule(PrivacyCallback):
     """
 
     @suggests_arguments
-    def __init__(self, function: RuleFunction) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         refuse_if(not callable(function), f"`function` must take the norms and the clip norm, but is {function!r}.")
         self.function = function
 

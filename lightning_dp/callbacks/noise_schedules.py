@@ -1,9 +1,9 @@
 """Callbacks that change σ as training goes on. A schedule is fixed, and accounted, before step 1."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 from lightning_dp.accounting import Decay
-from lightning_dp.accounting.schedule import ScheduleFunction
 from lightning_dp.callbacks.base import PrivacyCallback
 from lightning_dp.core import Draft
 from lightning_dp.errors import refuse_if, suggests_arguments
@@ -25,7 +25,7 @@ class NoiseSchedule(PrivacyCallback):
     """
 
     @suggests_arguments
-    def __init__(self, function: ScheduleFunction) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         refuse_if(not callable(function), f"`function` must take the step and the steps, but is {function!r}.")
         self.function = function
 

@@ -33,13 +33,6 @@ def padded_size(size: int) -> int:
     return power * 3 // 4 if power > _LONG and size <= power * 3 // 4 else power
 
 
-def least_size(padded: int) -> int:
-    """The shortest length that is padded to this size. Below 2, code often takes another path."""
-    return next(
-        size for size in range(max(2, padded // 2 * (padded > _SHORTEST)), padded) if padded_size(size) == padded
-    )
-
-
 class RaggedAxis(NamedTuple):
     """An axis of one leaf whose length differs between examples."""
 
@@ -98,25 +91,27 @@ class Padding:
         """What these rows of one unit are padded to, going by the longest. None if they are of another make."""
         if not all(map(self._fits, parts)):
             return None
-        longest = map(max, zip(*map(self._own_sizes, parts), strict=True))
+        longest = map(max, zip(*map(self.own_sizes, parts), strict=True))
         return tuple(map(padded_size, longest))
 
     def padded(self, examples: Examples, sizes: Sizes) -> Examples:
         columns: list[Any] = list(examples.columns)
-        missing = [size - own for size, own in zip(sizes, self._own_sizes(examples), strict=True)]
+        missing = [size - own for size, own in zip(sizes, self.own_sizes(examples), strict=True)]
         for leaf, axis, kind, _ in self.axes:
             value, is_on_left = self.fillers[leaf]
             margins = (missing[kind], 0) if is_on_left else (0, missing[kind])
             columns[leaf] = F.pad(columns[leaf], (0, 0) * (columns[leaf].dim() - axis - 2) + margins, value=value)
         return Examples(examples.structure, tuple(columns), examples.size, is_padded=True)
 
-    def regroup(self, groups: Sequence[Group], allows: Callable[[Sizes], bool], most_rows: int | None) -> list[Group]:
+    def regroup(
+        self, groups: Sequence[Group], allows: Callable[[Examples, Sizes], bool], most_rows: int | None
+    ) -> list[Group]:
         """The same examples, padded to the sizes that `allows` accepts, and joined where they are then alike."""
         alike: dict[tuple[bool, Hashable], list[list[Examples]]] = defaultdict(list)
         apart: list[Group] = []
         for group in (unit for one in groups for unit in (one.one_by_one() if isinstance(one, Units) else [one])):
             parts = group.parts if isinstance(group, SpreadUnit) else [group]
-            if (sizes := self.sizes_for(parts)) and allows(sizes):
+            if (sizes := self.sizes_for(parts)) and all(allows(part, sizes) for part in parts):
                 parts = [self.padded(part, sizes) for part in parts]
             outlines, rows = {part.outline for part in parts}, sum(part.size for part in parts)
             if isinstance(group, SpreadUnit) and (len(outlines) > 1 or rows > (most_rows or rows)):
@@ -135,7 +130,7 @@ class Padding:
             isinstance(column := columns[leaf], Tensor) and column.dim() > axis + 1 for leaf, axis, *_ in self.axes
         )
 
-    def _own_sizes(self, examples: Examples) -> list[int]:
+    def own_sizes(self, examples: Examples) -> list[int]:
         columns: Sequence[Any] = examples.columns
         sizes = {kind: columns[leaf].shape[axis + 1] + shortfall for leaf, axis, kind, shortfall in self.axes}
         return [sizes[kind] for kind in range(len(sizes))]

@@ -1,13 +1,15 @@
 """Private training in a loop of your own, with plain torch or Fabric."""
 
+import contextlib
 import copy
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
 from lightning_dp._compat.fabric import users_loader
@@ -19,7 +21,7 @@ from lightning_dp.core.processes import OneProcess
 from lightning_dp.core.record import RunRecord
 from lightning_dp.data.loader import PoissonLoader
 from lightning_dp.data.population import nested_datasets
-from lightning_dp.errors import refuse_if, require_integer, suggests_arguments
+from lightning_dp.errors import PrivacyError, refuse_if, require_integer, suggests_arguments
 from lightning_dp.guards.no_trace.guard import Scope, StateGuard
 from lightning_dp.guards.runner import StepRunner
 from lightning_dp.guards.startup.refusals import refuse_model_and_optimizer
@@ -127,7 +129,8 @@ class PrivateLoop:
                     training.prepare(self._poisson)
                 training.sum_gradients(self._poisson, epoch)
                 training.release()
-                yield ledger.steps
+                with _refusing_backward(self.model):
+                    yield ledger.steps
             has_ended = True
         except GeneratorExit:
             ledger.is_chosen |= not training.is_over
@@ -144,12 +147,19 @@ class PrivateLoop:
         return (ledger if ledger.plan else with_earlier_runs(copy.deepcopy(ledger), self.model, self.settings)).report()
 
     def state_dict(self) -> dict[str, Any]:
-        """The ledger, in plain types. Merge it into your checkpoint, for `PrivacyReport.from_checkpoint` to read."""
+        """The ledger, in plain types. Merge it into your checkpoint, for `PrivacyReport.from_checkpoint` to read.
+
+        One that is taken during the loop may have been picked by its results, so it states the ε of the whole plan.
+        """
+        record = self._record
         if self._training:
             self._training.update_record()
             self._training.books.journal.write("saved")
+            record = replace(
+                record, ledger=replace(record.ledger, is_chosen=record.ledger.is_chosen or not self._training.is_over)
+            )
         state: dict[str, Any] = {}
-        self._record.save_into(state)
+        record.save_into(state)
         return state
 
     def load_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -182,3 +192,18 @@ class PrivateLoop:
         except BaseException:
             books.journal.close()
             raise
+
+
+@contextlib.contextmanager
+def _refusing_backward(model: nn.Module) -> Iterator[None]:
+    """A `backward` that is left over from an ordinary loop would add raw gradients to the noised ones."""
+
+    def refuse(parameter: Tensor) -> None:
+        parameter.grad = None
+        raise PrivacyError("The body of a `PrivateLoop` calls `backward`, past the clipping and the noise. Remove it.")
+
+    with contextlib.ExitStack() as hooks:
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                hooks.callback(parameter.register_post_accumulate_grad_hook(refuse).remove)
+        yield

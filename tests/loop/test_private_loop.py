@@ -110,7 +110,8 @@ def test_a_resume_counts_the_steps_that_a_crash_lost():
             torch.save({"weights": net.state_dict(), **loop.state_dict()}, "saved.pt")
         if step == 5:
             break
-    assert PrivacyReport.from_checkpoint("saved.pt").steps == 3
+    stated = PrivacyReport.from_checkpoint("saved.pt")
+    assert (stated.steps, round(stated.epsilon, 1)) == (3, 3.0)
 
     resumed = loop_for(mlp(), rows, epsilon=3.0, journal="journal")
     resumed.model.load_state_dict((saved := torch.load("saved.pt"))["weights"])
@@ -153,3 +154,13 @@ def test_a_second_loop_counts_the_first():
 def test_what_cannot_work_is_refused_before_step_1(options, cause):
     with pytest.raises(PrivacyError, match=cause):
         next(iter(loop_for(mlp(), **options)))
+
+
+def test_a_leftover_backward_is_refused():
+    loop = loop_for(net := mlp(), epsilon=3.0)
+    steps = iter(loop)
+    next(steps)
+    with pytest.raises(PrivacyError, match="calls `backward`"):
+        classify(net, table().tensors).backward()
+    steps.close()
+    classify(net, table().tensors).backward()

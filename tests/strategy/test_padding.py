@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_se
 from torch.utils.data import DataLoader
 
 from lightning_dp import DPStrategy, PerSampleGradients, PrivacyError, PrivacyUnits
-from lightning_dp.data.padding import least_size, padded_size
+from lightning_dp.data.padding import padded_size
 from lightning_dp.engine import ClippedSum
 from tests.helpers import Gradients, Task, clip_and_sum, clipped_sum, example_gradients, quiet_trainer, relative_error
 
@@ -81,6 +81,27 @@ class Packed(nn.Module):
         return pooled.square().sum() + final[0].square().sum()
 
 
+class Strided(nn.Module):
+    """It masks its outputs, but at every other length the last of them has seen padding."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.convolution = nn.Embedding(50, 4), nn.Conv1d(4, 4, 3, stride=2, padding=1)
+
+    def forward(self, ids, lengths):
+        mask = torch.arange(0, ids.shape[1], 2) < lengths[:, None]
+        return (self.convolution(self.table(ids).mT).square().sum(1) * mask).sum()
+
+
+class Transcribing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(50, 50)
+
+    def forward(self, ids, lengths):
+        return F.ctc_loss(self.table(ids).log_softmax(2).transpose(0, 1), ids[:, :2], lengths, lengths.clamp(max=1))
+
+
 def called(net, batch):
     return net(*batch)
 
@@ -119,6 +140,8 @@ CASES = {
     "two lengths": (t5, own_loss, translations, 6),
     "packed GRU": (lambda: Packed(nn.GRU), called, with_lengths, 3),
     "packed LSTM, sorted, time first": (lambda: Packed(nn.LSTM, batch_first=False), called, sorted_by_time, 3),
+    "CTC": (Transcribing, called, with_lengths, 3),
+    "masked at some lengths only": (Strided, called, with_lengths, 12),
     "no mask": (bert, own_loss, sentences(masks=False), None),
     "no mask, and a filler of 1": (roberta, own_loss, sentences(filler=1, masks=False), None),
     "absolute positions on the left": (bert, own_loss, sentences(side="left"), None),
@@ -206,8 +229,7 @@ def test_frames_with_a_mask_and_a_target_for_each(passes):
 @given(st.integers(1, 5000))
 def test_padding_at_most_doubles_a_length(size):
     assert size <= padded_size(size) <= max(16, 2 * size - 1)
-    assert padded_size(least_size(padded_size(size))) == padded_size(size)
-    assert least_size(padded_size(size)) <= max(2, size)
+    assert padded_size(padded_size(size)) == padded_size(size)
 
 
 def test_what_stays_ragged_says_so_with_its_cost():
@@ -237,3 +259,14 @@ def test_an_object_that_every_batch_carries_keeps_the_fast_route(passes):
     expected = clip_and_sum(example_gradients(task, rows, collate), 1.0)
     assert relative_error(clipped_sum(task, rows, 1.0, collate), expected) < 1e-5
     assert passes == [12]
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_one_record_cannot_turn_on_padding_that_changes_the_others(precision):
+    """The rows that are looked at are alike, but for the one that is removed."""
+    lengths = [20 if row % 3 == 0 else 21 + 2 * (row % 5) for row in range(190)]
+    task, rows = Task(Strided(), called), texts(lengths)
+    totals = [
+        clipped_sum(task, [first, *rows[1:]], 0.01, with_lengths, precision=precision) for first in texts([20, 24])
+    ]
+    assert (totals[0] - totals[1]).norm() <= 0.02 * 1.05

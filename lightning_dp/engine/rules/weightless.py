@@ -118,3 +118,16 @@ def dropout(tape: Tape, input: Tensor, p: float = 0.5, training: bool = True, in
 @rule(F.one_hot)
 def one_hot(tape: Tape, tensor: Tensor, num_classes: int = -1) -> Any:
     return NotImplemented if num_classes < 0 else tape.mapped(F.one_hot(tape.whole(tensor), num_classes))
+
+
+@rule(F.ctc_loss)
+def ctc_loss(tape: Tape, log_probs: Tensor, targets: Tensor, *lengths: Any, reduction: str, **options: Any) -> Any:
+    """For one sequence with its targets in a row. vmap has no rule for it."""
+    if log_probs.dim() != 3 or log_probs.shape[1] != 1 or targets.dim() != 2:
+        return NotImplemented
+    frames, labels = (tape.whole(torch.as_tensor(length)).flatten() for length in lengths)
+    rows = tape.whole(log_probs).squeeze(2).transpose(0, 1)
+    losses = F.ctc_loss(rows, tape.whole(targets).squeeze(1), frames, labels, reduction="none", **options)
+    if reduction == "mean":
+        losses = losses / labels.to(losses.device).clamp(min=1)
+    return tape.mapped(losses[:, None] if reduction == "none" else losses)

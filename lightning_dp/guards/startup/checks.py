@@ -34,7 +34,9 @@ from lightning_dp.guards.startup.routes import FastResult, Unclipped, routes_agr
 from lightning_dp.guards.startup.single_passes import MadeUpRow, SinglePasses
 from lightning_dp.guards.user_step import UserStep
 
-_ROWS, _PADDED_ROWS = 8, 4
+_ROWS = 8
+# Collating is cheap, so more rows are asked whether they differ in size.
+_COLLATED_ROWS = 64
 _QUIET_SECONDS = 5
 
 
@@ -115,10 +117,12 @@ class StartupChecks:
             return None
         with self._snapshot():
             with contextlib.suppress(Exception), self._guard.trial():  # The collate function may take no pair.
-                padding = Padding.learn(rows.items(np.array(self._rows)), rows.collate)
+                padding = Padding.learn(
+                    rows.items(np.array(self._population.spread_rows(_COLLATED_ROWS))), rows.collate
+                )
             if padding is None:
                 return None
-            batches = self._guard.fetch(lambda: [self._batch([row]) for row in self._rows[:_PADDED_ROWS]])
+            batches = self._guard.fetch(lambda: [self._batch([row]) for row in self._rows])
             check = PaddingCheck(padding, batches[0], self._engine, self._guard, self._step, self._precision)
             check.refuse_if_real_rows_differ([Examples.group([batch])[0] for batch in batches])
         self._engine.forget_slow_spots()

@@ -58,7 +58,7 @@ class _Reads(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Observer(SingleExampleMode):
+class Observer(SingleExampleMode):
     """Notes the coarsest precision that the step computes in, and the sizes of what it computes."""
 
     def __init__(self, device: torch.device, keeps_autocast: bool) -> None:
@@ -101,7 +101,7 @@ class BatchPasses:
         self.parameters = parameters
         self._device = next(iter(parameters.values())).device
         #: What the latest pass showed.
-        self.observer = _Observer(self._device, keeps_autocast=True)
+        self.observer = Observer(self._device, keeps_autocast=True)
         #: Whether any pass has drawn from the global generators of torch, NumPy or Python.
         self.has_drawn = False
         #: Whether other rows could bring out a term: the step has branched on its data, or a term has had no weight.
@@ -150,7 +150,7 @@ class BatchPasses:
     def _loss(
         self, rows: Sequence[int], seed: int, reads: _Reads | None = None, keeps_autocast: bool = True
     ) -> Iterator[Tensor | None]:
-        self.observer = _Observer(self._device, keeps_autocast)
+        self.observer = Observer(self._device, keeps_autocast)
         with self._trial(), seeded(seed, self._device), torch.enable_grad():
             of_torch, of_python = Randomness(self._device), python_random_state()
             try:
