@@ -47,6 +47,8 @@ class Gradient(NamedTuple):
     @classmethod
     def measured_together(cls, forms: dict[Tensor, Outer]) -> list["Gradient"]:
         """For layers of one shape, in the operations that one would take."""
+        if len(forms) == 1:
+            return [cls.measured(*item) for item in forms.items()]
         lefts, rights = zip(*((form.left, form.right) for form in forms.values()), strict=True)
         with ieee_float32():
             norms = Outer(torch.cat(lefts), torch.cat(rights)).norms()
