@@ -59,6 +59,8 @@ class Padding:
     fillers: dict[int, Filler]
     #: The leaves that hold a length, with which of the `Sizes` that is.
     lengths: dict[int, int]
+    #: The range of each kind of length in the items that it was learnt from. It serves for speed only.
+    spans: list[range]
 
     @classmethod
     def learn(cls, items: Sequence[Any], collate: Callable[[Any], Any]) -> "Padding | None":
@@ -85,7 +87,8 @@ class Padding:
             fillers[leaf] = filler
         numbers = {leaf: [_as_number(value) for value in column] for leaf, column in enumerate(columns)}
         lengths = {leaf: kinds.index(own) for leaf, own in numbers.items() if own in kinds}
-        return cls(structures[0], tuple(axes), fillers, lengths) if axes else None
+        spans = [range(min(sizes), max(sizes) + 1) for sizes in kinds]
+        return cls(structures[0], tuple(axes), fillers, lengths, spans) if axes else None
 
     def sizes_for(self, parts: Sequence[Examples]) -> Sizes | None:
         """What these rows of one unit are padded to, going by the longest. None if they are of another make."""

@@ -124,6 +124,7 @@ class StartupChecks:
                 return None
             batches = self._guard.fetch(lambda: [self._batch([row]) for row in self._rows])
             check = PaddingCheck(padding, batches[0], self._engine, self._guard, self._step, self._precision)
+            check.try_ahead(padding.spans, self.progress)
             check.refuse_if_real_rows_differ([Examples.group([batch])[0] for batch in batches])
         self._engine.forget_slow_spots()
         return check

@@ -5,7 +5,7 @@ That is decided on made-up input. If a record decided it, that one record could 
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_dp.data.padding import Padding, Sizes
+from lightning_dp.data.padding import Padding, Sizes, padded_size
 from lightning_dp.engine import Engine, Examples
 from lightning_dp.engine.arithmetic import ieee_float32
+from lightning_dp.engine.branches import Randomness
 from lightning_dp.engine.engine import plain_gradient
 from lightning_dp.engine.seeding import seeded
 from lightning_dp.engine.single_example import SingleExampleMode
@@ -32,6 +33,7 @@ from lightning_dp.guards.user_step import UserStep
 
 # Every length is tried, so that check leaves out the gradients of larger parameters, which would take most of its time.
 _SMALL_PARAMETER = 1 << 16
+_TRIED_AHEAD = 128
 
 
 class PaddingCheck:
@@ -46,13 +48,29 @@ class PaddingCheck:
         """`example` is a batch of one, which lends its types to the made-up ones. `precision` is the engine's."""
         self.padding, self._like = padding, MadeUp.like(example, is_record)
         self._engine, self._guard, self._step, self._precision = engine, guard, step, precision
+        #: Whether the step draws random numbers even with no dropout. Until that is known, it is taken to.
+        self._draws = True
         self._model_masks, self._engine_masks = cache(self._check_model), cache(self._check_engine)
 
     def allows(self, examples: Examples, sizes: Sizes) -> bool:
         """A model may mask at one length and not at the next, as with a stride, so each is tried by itself."""
-        own = self.padding.own_sizes(examples)
-        shorter = ((*sizes[:kind], own[kind], *sizes[kind + 1 :]) for kind in range(len(sizes)))
-        return self._engine_masks(sizes) and all(one == sizes or self._model_masks(one, sizes) for one in shorter)
+        own = enumerate(self.padding.own_sizes(examples))
+        return self._engine_masks(sizes) and all(self._masks_length(kind, length, sizes) for kind, length in own)
+
+    def try_ahead(self, lengths: list[range], progress: Callable[[], None]) -> None:
+        """Reach now the verdicts that the first steps would wait for, given the range of each kind of length."""
+        middle = [padded_size(span[len(span) // 2]) for span in lengths]
+        for kind, span in enumerate(lengths):
+            for length in span[:_TRIED_AHEAD]:
+                sizes = (*middle[:kind], padded_size(length), *middle[kind + 1 :])
+                if self._engine_masks(sizes):
+                    self._masks_length(kind, length, sizes)
+                progress()
+
+    def _masks_length(self, kind: int, length: int, sizes: Sizes) -> bool:
+        """A person's shorter row is tried by way of its own padded size, so that few verdicts are needed."""
+        hops = itertools.pairwise(dict.fromkeys((length, padded_size(length), sizes[kind])))
+        return all(self._model_masks(*((*sizes[:kind], size, *sizes[kind + 1 :]) for size in hop)) for hop in hops)
 
     def refuse_if_real_rows_differ(self, examples: list[Examples]) -> None:
         """Falling back would let those rows decide how the others are padded."""
@@ -94,8 +112,10 @@ class PaddingCheck:
 
     def _gradient(self, example: Examples, parameters: list[Tensor], mode: SingleExampleMode) -> Sketch:
         with self._guard.trial():
+            randomness = Randomness(self._step.device)
             with mode:
                 output = self._without_dropout(example.alone(0), False)
+            self._draws = randomness.was_used()
             return Sketch.of(plain_gradient(output, parameters), parameters)
 
     def _trainable(self) -> list[Tensor]:
@@ -111,11 +131,11 @@ class PaddingCheck:
     def _repeatable(self) -> Iterator[None]:
         """With constant draws, and no effect on what the guard has seen of the step under way."""
         guard, device = self._guard, self._step.device
-        seen = guard.has_read, guard.has_written
+        seen, draws = (guard.has_read, guard.has_written), ConstantDraws() if self._draws else contextlib.nullcontext()
         try:
             checked = contextlib.nullcontext() if device.type == "cpu" else CheckedOnTheCpu()
             # cuDNN's recurrent layers have no backward pass in eval mode.
-            with seeded(0, device), ConstantDraws(), ieee_float32(), torch.backends.cudnn.flags(enabled=False), checked:
+            with seeded(0, device), draws, ieee_float32(), torch.backends.cudnn.flags(enabled=False), checked:
                 yield
         finally:
             guard.has_read, guard.has_written = seen
