@@ -59,7 +59,7 @@ def _copy(args: argparse.Namespace) -> None:
 def _run(args: argparse.Namespace) -> None:
     config = catalogue.find_config(args.recipe)
     arguments.require_extra("run")
-    from lightning_dp.cli.run_command import run
+    from lightning_dp.cli.run import run
 
     run(config, arguments.overrides(args), arguments.privacy_options(args), args.out, args.ckpt_path)
 

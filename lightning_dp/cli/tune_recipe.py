@@ -17,7 +17,7 @@ from lightning_dp.cli.config import RecipeCLI
 from lightning_dp.cli.folder import RunFolder
 from lightning_dp.cli.privacy_options import PrivacyOptions
 from lightning_dp.cli.processes import place_in_run
-from lightning_dp.cli.run_command import SYNTHETIC
+from lightning_dp.cli.run import SYNTHETIC
 from lightning_dp.cli.terminal import quiet_lightning
 from lightning_dp.tuning.digests import digest, digest_of_loaders
 from lightning_dp.tuning.experiment import Experiment
