@@ -272,3 +272,8 @@ def test_the_comparison_finds_a_trace_when_nothing_is_undone(monkeypatch):
     monkeypatch.setattr("lightning_dp.guards.no_trace.snapshot.Snapshot.restore", lambda self: [])
     terms = ("callback", ["dict"], "list item", 3, "length", "for long records", "auto")
     assert left_by_a_run(0, *terms) != left_by_a_run(1, *terms)
+
+
+@pytest.mark.parametrize(("wrappers", "store"), [([], "append"), (["long list", "object", "method"], "class")])
+def test_a_large_attribute_can_be_reached_through_its_owners_dict(wrappers, store):
+    assert assert_no_trace("module", [*wrappers, "object's dict"], store, 1500, "tensor", "always", "auto")

@@ -74,7 +74,7 @@ class Snapshot:
         self._changed_at: dict[int, int] = {}
         self._uses = 0
         self._changing_holders: list[Holder] = []
-        self._is_stale = True
+        self._is_stale = self.may_seal = True
         self._seals: dict[tuple[int, str], Seal] = {}
         self.tensors = WatchedTensors()
 
@@ -108,6 +108,12 @@ class Snapshot:
             for holder in changed:
                 stack.callback(holder.restore)
         return changed
+
+    def open_all_seals(self) -> None:
+        """For good. Call it between uses."""
+        for seal in self._seals.values():
+            seal.is_open = True
+        self.may_seal, self._is_stale = False, True
 
     def holds(self, value: Any) -> bool:
         key = id(value)
@@ -208,7 +214,7 @@ class Snapshot:
         for name, value in list(holder.target.items()):
             if type(value) in ATOMS or type(name) is not str or name in _REGISTRIES or (id(owner), name) in self._seals:
                 continue
-            if self._is_large(value) and can_seal(owner, name):
+            if self.may_seal and self._is_large(value) and can_seal(owner, name):
                 self._seals[id(owner), name] = seal = Seal(owner, name, self._open)
                 seal.apply()
                 has_sealed = True

@@ -22,6 +22,7 @@ from lightning_dp.engine.trees import leaves_of
 from lightning_dp.errors import PrivacyError
 from lightning_dp.guards.no_harm.made_up import MadeUp
 from lightning_dp.guards.no_trace.guard import StateGuard
+from lightning_dp.guards.no_trace.seals import Seal
 from lightning_dp.guards.startup.carried_state import (
     refuse_carried_state,
     refuse_data_in_the_model,
@@ -227,7 +228,12 @@ class StartupChecks:
             return self._fast_pass(self._engine)
         except (PrivacyError, torch.OutOfMemoryError):
             raise
-        except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
+        except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
+            # Code that looks into `__dict__` meets a large attribute's seal, which compiled code does not accept.
+            if Seal.__name__ in str(error) and self._guard.snapshot.may_seal:
+                self._guard.snapshot.open_all_seals()
+                self._engine.map_again()
+                return self._first_pass()
             self._step.keeps_first_axis = True
             self._engine.map_again()
         try:
