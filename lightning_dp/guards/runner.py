@@ -91,10 +91,11 @@ class StepRunner:
         """Times one ordinary batch, to set the step that has just ended beside it."""
         private, population = time.perf_counter() - started, loader.population
         total_rows = min(loader.rows_in_a_batch, population.size)
-        rows = min(total_rows, self._policy.settings.max_physical_batch_size or total_rows)
+        rows = min(filter(None, (total_rows, self._policy.settings.max_physical_batch_size, self.most_rows)))
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         with contextlib.suppress(Exception), seeded(0, self.step.device), self._withheld():
             with self._guard.step(), self._guard.trial():
+                self._guard.data_was_read()  # Some kernels write to their arguments unannounced.
                 started = time.perf_counter()
                 plain_gradient(self.step.on_plain_batch(population.rows.batch(np.arange(rows))), parameters)
                 ordinary = (time.perf_counter() - started) * total_rows / rows

@@ -157,3 +157,19 @@ def test_a_million_row_table_is_never_written_out_for_each_example_and_every_row
 def test_a_lazy_layer_is_refused_with_its_remedy():
     with pytest.raises(PrivacyError, match="lazy layer"):
         quiet_trainer().fit(Task(nn.LazyLinear(3)), DataLoader(table(), batch_size=8))
+
+
+def test_timing_an_ordinary_batch_leaves_no_statistics_behind():
+    def loss(net, batch):
+        if trainer.global_step == 0:  # So the start-up checks see none of what follows.
+            return net(batch[0]).sum()
+        if len(batch[0]) > 1:  # This kernel writes to its buffers unannounced.
+            torch.native_batch_norm(batch[0], None, None, net.mean, net.variance, True, 0.1, 1e-5)
+        return net(batch[0]).sum() * torch.unique(batch[0] > 9).numel()
+
+    net, trainer = nn.Linear(4, 1), quiet_trainer()
+    net.register_buffer("mean", torch.zeros(4))
+    net.register_buffer("variance", torch.ones(4))
+    with pytest.warns(UserWarning, match="this step took"):
+        trainer.fit(Task(net, loss), DataLoader(table(), 16))
+    assert not net.mean.any()
