@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_dp import AdaptiveClipping, DPStrategy, PerSampleGradients, PrivacyReport, PrivacyUnits, PrivateLoop
 from lightning_dp.core.step import PrivateStep
+from lightning_dp.core.train_loss import TrainLoss
 from lightning_dp.engine.losses import EXPONENTS, add_to_tally
 from tests.helpers import Gradients, Task, quiet_trainer
 from tests.strategy.helpers import Logged
@@ -56,6 +57,29 @@ def test_every_route_counts_each_unit_once(people, callbacks, options):
     data, expected = (PrivacyUnits(data, people), 7.5 / 3) if people else (data, 19 / 6)
     values = logged_losses(data, len(data), 3, callbacks, 1, noise_multiplier=0.0, **options)
     assert values == pytest.approx([expected] * 6)
+
+
+def estimates(losses, std):
+    """One for each row of losses, from its tally with noise."""
+    estimator, found = TrainLoss(), []
+    for row in losses:
+        add_to_tally(tally := torch.zeros(2 * EXPONENTS), row)
+        estimator.add(tally / len(row) + std * torch.randn_like(tally), std)
+        found.append(estimator.mean("recent"))
+        estimator.restart("recent")
+    return torch.tensor(found)
+
+
+def test_rare_large_losses_count_although_one_step_hides_them():
+    losses = torch.full((200, 1000), 0.01)
+    losses[:, :20] = torch.tensor([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2]).repeat(4)
+    assert float(estimates(losses, 0.004)[100:].median()) == pytest.approx(float(losses.mean()), rel=0.2)
+
+
+def test_a_late_divergence_shows_at_once():
+    losses = torch.full((500, 10), 0.3)
+    losses[-1] = 5000
+    assert float(estimates(losses, 0.02)[-1]) == pytest.approx(5000, rel=0.2)
 
 
 def test_noise_alone_gives_no_figure():
