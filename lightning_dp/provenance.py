@@ -59,7 +59,7 @@ def privacy_report(model: nn.Module) -> PrivacyReport:
         print(privacy_report(model).epsilon)
         ```
     """
-    ledgers = sorted(ledgers_of(model), key=lambda ledger: (len(ledger.earlier_runs), ledger.steps))
+    ledgers = sorted(ledgers_of(model), key=lambda ledger: (len(ledger.earlier_runs), ledger.steps, len(ledger.means)))
     if not any(ledger.has_released for ledger in ledgers):
         raise PrivacyError("These weights have no privacy ledger, so nothing is known of their ε.")
     *others, latest = ledgers
@@ -102,6 +102,11 @@ class Trail:
                 vars(module)[_MARK] = marks
         if changed := self.note(ledger):
             _mark(self._model, changed, _as_text(ledger))
+
+
+def note_later_release(model: nn.Module, ledger: Ledger) -> None:
+    """What is released after a fit is usually put into its model, so the model's ε must include it."""
+    vars(model)[_MARK] = [*vars(model).get(_MARK, ()), _as_text(ledger)]
 
 
 def pack(model: nn.Module) -> None:

@@ -24,6 +24,7 @@ from lightning_dp.accounting.side_releases import (
     CLIP_NORM,
     MEAN,
     PREPROCESSING,
+    SELECTION,
     TRIAL_SCORES,
     Mean,
     Request,
@@ -144,7 +145,7 @@ class Ledger:
             self.replaced_epsilon, self.plan = self._begun_epsilon(min(plan.delta, stored.delta)), plan
             return self.plan
         refuse_means_by_row(self.means, draft)
-        self.caveats |= {"part_of_the_units" for mean in self.means if mean.units < draft.units}
+        self.caveats |= {"other_units" for mean in self.means if mean.units != draft.units}
         if noise_multiplier is None:
             draft = self._with_series(draft, requests, phased or wanted, None)
             self.plan = with_best_bands(draft, most_bands) if bands == "auto" else calibrated(draft)
@@ -410,11 +411,13 @@ def _refuse_pairings(noise_multiplier: float | None, varies: bool, phased: bool,
 
 
 def refuse_means_by_row(means: Sequence[Mean], plan: Plan) -> None:
-    if plan.unit != "row" and (most := max((mean.units for mean in means), default=0)) > plan.units:
+    """With rows as units, the surplus of a mean may be held-out rows. A selection could print one record's word."""
+    counts = (mean.units for mean in means if plan.unit != "row" or mean.purpose == SELECTION)
+    if (most := max(counts, default=0)) > plan.units:
         raise PrivacyError(
-            f"A private mean or whitening was given {most:,} vectors, but training protects {plan.units:,} units. One "
+            f"Private preprocessing was given {most:,} vectors, but training protects {plan.units:,} units. One "
             f"{plan.unit} with several vectors would lose far more than ε. Give it one for each {plan.unit} of the "
-            "training set, such as the average of their rows, or give an estimator `units=`, under a new strategy."
+            "training set, such as an average or a list of words, or give an estimator `units=`, under a new strategy."
         )
 
 

@@ -37,9 +37,10 @@ _CAVEATS = {
         "A trial of the search ended in an error, and the search went on without it. If a record caused the error, the "
         "choice of settings can show that, and ε does not cover it."
     ),
-    "part_of_the_units": (
-        "Private preprocessing was given fewer units than were trained on. Their exact number is stored, and ε does "
-        "not cover it. If the data chose them, give it all units, with NaN for those to leave out."
+    "other_units": (
+        "Private preprocessing was given more or fewer units than were trained on. Their exact number is stored, and ε "
+        "does not cover it. A unit that gave several of them is protected less. Give it each unit of the training set "
+        "once, with NaN for those to leave out."
     ),
     "unaccounted_start": (
         "Training began from weights that were trained without privacy, or have no privacy ledger. ε does not cover "

@@ -95,6 +95,10 @@ class Books:
         self.journal.write()
         return receipt
 
+    def known_releases(self) -> list[list[float]] | None:
+        """All the preprocessing that these weights have paid for, or None if earlier runs may have made more."""
+        return None if self.ledger.earlier_runs or self.policy.settings.new_people else [*self.record.means.values()]
+
     def write_down(self) -> None:
         """Put the record in the journal, or refuse to go on. For releases that come before the plan."""
         self._open_journal(is_new=False).close()

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -78,8 +78,8 @@ class StepRunner:
             if self._policy.views > 1:
                 checks.warn_of_equal_views()
 
-    def caveats(self, population: Population) -> set[str]:
-        """What can be seen of how the data was prepared. Each is also a warning."""
+    def caveats(self, population: Population, releases: Collection[list[float]] | None) -> set[str]:
+        """What can be seen of how the data was prepared, and a warning for each. `releases` are those paid for."""
         found = set()
         with self._secretly_seeded(), self._withheld(), self._guard.step():
             if self._guard.fetch(partial(has_overlapping_windows, population, self._policy.settings.random("pairs"))):
@@ -88,11 +88,12 @@ class StepRunner:
                     "Neighbouring rows are overlapping windows of one series, and ε protects one window only. To "
                     "protect a person, wrap the dataset in `PrivacyUnits` with each window's series as its id."
                 )
-        if name := fitted_transformer([self.model, *self._guard.others, *self._guard.outside]):
+        if name := fitted_transformer([self.model, *self._guard.others, *self._guard.outside], releases):
             found.add("fitted_preprocessing")
             messages.warn(
                 f"The model or its data holds a fitted `{name}`. If that was fitted on the training set, ε does not "
-                "hold. Scale by public constants, by each example's own values, or with `PrivateScaler`."
+                "hold. Scale by public constants, by each example's own values, or with a `PrivateScaler` that is "
+                "fitted under this run's Trainer, as in `setup`."
             )
         return found
 

@@ -64,7 +64,7 @@ class Training:
         in_passes = self.placement.in_passes(trainable)
         with self.placement.whole_model():
             self._runner.check(loader.population, self.placement.to_check(in_passes), physical_size)
-            self.ledger.caveats |= self._runner.caveats(loader.population)
+            self.ledger.caveats |= self._runner.caveats(loader.population, self.books.known_releases())
             self._padded_tables = self._runner.tables_with_fixed_padding()
             self._precondition(loader, in_passes)
         if (search := self.books.policy.initial_clip_norm) and (receipt := self.books.clip_norm_receipt) is not None:

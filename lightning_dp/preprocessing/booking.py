@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from lightning.pytorch import Trainer
 
+from lightning_dp import provenance
 from lightning_dp._compat import lightning_internals
 from lightning_dp.accounting import Receipt
 from lightning_dp.accounting.side_releases import MEAN
@@ -49,4 +50,6 @@ def released_once(
             # The first process's draw is the release. The others' are never seen.
             record.means[call], record.ledger = strategy.broadcast((value, record.ledger))
             books.write_down()
+            if record.ledger.steps and not in_hook and strategy.lightning_module is not None:
+                provenance.note_later_release(strategy.lightning_module, record.ledger)
     return record.means[call]

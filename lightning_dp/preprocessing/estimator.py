@@ -1,6 +1,7 @@
 """What the scikit-learn style estimators share: the unit of each row, the noise, and the booking."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -40,8 +41,8 @@ class PrivateEstimator(ABC):
     """Fits a statistic of the training set for a share of the run's budget, as `private_mean` does."""
 
     purpose: ClassVar[str] = MEAN
-    #: Whether a ledger has paid for the last fit, if there was one. The start-up check warns where none has.
-    is_accounted: bool | None = None
+    #: The hash of the last fit's result, by which a run knows whether it has paid for it. Empty after `fit_public`.
+    _fingerprint: tuple[int, ...] | None = None
 
     def __init__(self, budget_share: float) -> None:
         self.budget_share = require_number("budget_share", budget_share, above=0, below=1)
@@ -61,16 +62,23 @@ class PrivateEstimator(ABC):
             return self._release(rows, owners, Allowance(receipt.redeem(), random, receipt.exposure))
 
         shape, name = self._shape(rows, owners), type(self).__name__
-        self._adopt(released_once(trainer, name, shape, repr(self), self.budget_share, release, self.purpose), shape)
-        self.is_accounted = True
+        released = released_once(trainer, name, shape, repr(self), self.budget_share, release, self.purpose)
+        self._adopt(released, shape)
+        self._fingerprint = (hash(tuple(released)),)
         return self
 
     def fit_public(self, values: Any, units: Any = None) -> Self:
         """Fit with no noise and no charge, on public data or for a baseline. **No ε covers the result.**"""
         rows, owners = self._read(values, units)
-        self.is_accounted = False
+        self._fingerprint = ()
         self._adopt(self._release(rows, owners, Allowance(0.0, SecretRandom((0,)))), self._shape(rows, owners))
         return self
+
+    def is_accounted(self, releases: Iterable[list[float]] | None) -> bool:
+        """Whether it is unfitted, or its fit is among a run's `releases`. None stands for any private fit."""
+        if not self._fingerprint:
+            return self._fingerprint is None
+        return releases is None or any(self._fingerprint == (hash(tuple(release)),) for release in releases)
 
     def __repr__(self) -> str:
         return repr_of_call(self)

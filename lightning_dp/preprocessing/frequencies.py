@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_dp.errors import PrivacyError, require_integer, suggests_arguments
+from lightning_dp.errors import PrivacyError, refuse_if, require_integer, suggests_arguments
 from lightning_dp.preprocessing.estimator import Allowance, PrivateEstimator
 
 
@@ -20,6 +20,7 @@ class PrivateFrequencies(PrivateEstimator):
     Args:
         size: The number of ids. Choose it without looking at the data.
         budget_share: As for `private_mean`.
+        ids_per_row: Needed for rows of ids, and chosen without the data too. A row that has more counts for less.
 
     Attributes:
         shares_: For each id. Noise may take one below 0 or above 1.
@@ -35,9 +36,18 @@ class PrivateFrequencies(PrivateEstimator):
     noise_: float
 
     @suggests_arguments
-    def __init__(self, size: int, budget_share: float = 0.02) -> None:
+    def __init__(self, size: int, budget_share: float = 0.02, ids_per_row: int | None = None) -> None:
         super().__init__(budget_share)
         self.size = require_integer("size", size, at_least=1)
+        self.ids_per_row = None if ids_per_row is None else require_integer("ids_per_row", ids_per_row, at_least=1)
+
+    def _shape(self, rows: np.ndarray, owners: np.ndarray) -> tuple[int, ...]:
+        """Without the rows' width, which may be the length of the longest record."""
+        is_wide = rows.size > len(rows)
+        refuse_if(
+            is_wide and not self.ids_per_row, "Give one id for each row, or `PrivateFrequencies(ids_per_row=...)`."
+        )
+        return super()._shape(rows, owners)[:1]
 
     def _rows(self, values: Any) -> np.ndarray:
         with contextlib.suppress(TypeError, ValueError):  # Their messages could quote data.
@@ -50,7 +60,7 @@ class PrivateFrequencies(PrivateEstimator):
         ids, sizes = rows.reshape(len(rows), -1), np.bincount(owners)
         pairs, repeats = np.unique((owners[:, None] * self.size + ids)[ids >= 0], return_counts=True)
         units, own_ids = np.divmod(pairs, self.size)
-        weights, bound = repeats / sizes[units], math.sqrt(ids.shape[1])
+        weights, bound = repeats / sizes[units], math.sqrt(self.ids_per_row or 1)
         # A row that holds one id in several columns would move its count by more than the bound allows.
         lengths = np.sqrt(np.bincount(units, weights**2))
         counts = np.bincount(own_ids, weights * bound / lengths[units].clip(min=bound), self.size)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -33,6 +33,8 @@ UNIT_NAMES = {
     "card": "card",
     "cc": "card",
 }
+# Several people may share one of these, and are still protected by their own ids.
+_POSSESSIONS = ("account", "card")
 _ENDINGS = ("id", "number", "num", "no", "")
 # With no ending, these as often name a category, such as the kind of card.
 _AMBIGUOUS_NAMES = ("account", "card", "cc", "member", "nhs", "subject")
@@ -50,6 +52,19 @@ def find_unit_columns(table: Table) -> dict[str, str]:
     """The `column_key`s that identify a person, likeliest first, each with the word for that person."""
     found = {start + ending: word for start, word in UNIT_NAMES.items() for ending in _ENDINGS}
     return {key: word for key, word in found.items() if key in table.columns and key not in _AMBIGUOUS_NAMES}
+
+
+def likeliest_unit(table: Table, people: Mapping[str, str]) -> str | None:
+    """The first of `find_unit_columns`, unless protecting it would leave the people of another column unprotected."""
+    first = next(iter(people), None)
+    for key in (key for key, word in people.items() if key != first and word not in _POSSESSIONS):
+        pairs = pa.table({"first": table.columns[first], "other": table.columns[key]}).to_pandas().drop_duplicates()
+        if pairs["other"][pairs["other"] != ""].dropna().duplicated().any():
+            raise InputError(
+                f"{table.source}: both `{table.names[first]}` and `{table.names[key]}` name people, and ε can protect "
+                "only one of them. Choose with `--data.unit COLUMN`."
+            )
+    return first
 
 
 def refuse_unnamed_unit(table: Table, known: Collection[str] = (), ids: Collection[str] = ()) -> None:

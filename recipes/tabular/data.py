@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from lightning_dp import PrivacyUnits, is_private
-from lightning_dp.tables import Table, UnitCase, column_key, find_unit_columns, refuse_unnamed_unit
+from lightning_dp.tables import Table, UnitCase, column_key, find_unit_columns, likeliest_unit, refuse_unnamed_unit
 
 from ..base import RecipeData
 from ..errors import RecipeError, require
@@ -82,8 +82,8 @@ class TabularData(RecipeData):
         require(date_order in (None, "dmy", "mdy"), "data.date_order", date_order, "dmy or mdy")
 
         table = synthetic_payments(synthetic_size) if self.path is None else _read_labelled(self.path, label)
-        label = find_label(table, label)
-        refuse_row_as_header(table, label)
+        is_named, label = label is not None, find_label(table, label)
+        refuse_row_as_header(table, label, is_named)
         if self.synthetic and classes is None and label == "isfraud":
             task = task or "binary"
         self.labels = Labels(table, label, task, classes, None if positive is None else str(positive), decimal)
@@ -154,7 +154,9 @@ def _read_labelled(path: Path, label: str | None) -> Table:
 
 
 def _choose_owner(table: Table, people: dict[str, str], unit: str | None) -> str | None:
-    if unit is None or unit == "row":
+    if unit is None:
+        return likeliest_unit(table, people)
+    if unit == "row":
         return next(iter(people), None)
     by_word = [key for key, word in people.items() if word == unit and column_key(unit) not in table.columns]
     return (by_word or find_columns(table, "data.unit", [unit]))[0]

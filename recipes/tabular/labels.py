@@ -1,7 +1,7 @@
 """Reads the label column, and settles what is to be predicted: from the user's options, or by a private selection."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -76,11 +76,15 @@ class Labels:
         elif self.task == "number":
             self.encode(Target("number"))
 
-    def target_among(self, selected: list[str], coverage: float) -> Target:
-        """`selected` are the common labels, commonest first, and about `coverage` of the units have one of them."""
+    def target_among(self, selected: list[str], coverage: Callable[[], float]) -> Target:
+        """`selected` are the common labels, commonest first. `coverage` gives about their share of all labels."""
         are_numbers = not selected or not np.isnan(np.fmax(*parse_numbers(pa.array(selected)))).any()
-        are_few = len(selected) <= MOST_NUMBERED_CLASSES and coverage >= LEAST_COVERAGE
-        if self.task is None and are_numbers and not are_few:
+        are_few = 0 < len(selected) <= MOST_NUMBERED_CLASSES
+        if self.task is None and are_numbers and not (are_few and coverage() >= LEAST_COVERAGE):
+            if _is_in(self.text, POSITIVE + NEGATIVE).all():
+                raise RecipeError(
+                    f"There are too few units to tell in private that the label is a yes or a no. {DECLARE}"
+                )
             return Target("number")
         spellings = [len(set(selected) & set(side)) for side in (NEGATIVE, POSITIVE)]
         if max(spellings) == 1 and sum(spellings) == len(selected):

@@ -15,13 +15,15 @@ NAMES_OR_LABELS = ("y", "fraud", "fraudulent")
 TOTAL = re.compile(r"((grand )?totals?|sum):?")
 
 
-def refuse_row_as_header(table: Table, label: str) -> None:
+def refuse_row_as_header(table: Table, label: str, is_named: bool) -> None:
     """With no header, a first row labelled `y` would pass for one, and the checkpoint would keep its cells as names."""
     if table.lines is None or label not in NAMES_OR_LABELS:
         return
     has_numbers = not np.isnan(np.fmax(*parse_numbers(pa.array(table.header)))).all()
     if has_numbers or any(_equals_name(table, key).any() for key in table.columns.keys() - {label}):
         raise RecipeError(f"The header of {table.source} looks like a row. Give the columns names in words.")
+    if label == "y" and not is_named and _equals_name(table, label).any():
+        raise RecipeError(f"The first line of {table.source} may be a row. If it is the header, give `--data.label y`.")
 
 
 def refuse_rows_of_nobody(table: Table) -> None:

@@ -24,6 +24,8 @@ class TableMetrics(nn.Module):
         """The figures since the last call."""
         # In fp32, the sigmoid would tie the surest rows at 1.
         scores, labels = self.scores.compute().cpu().double(), self.labels.compute().cpu().double()
+        labels = labels.reshape(-1)  # torchmetrics squeezes a single row.
+        scores = scores.reshape(len(labels), -1).squeeze(1)
         self.scores.reset()
         self.labels.reset()
         if self.target.task == "number":

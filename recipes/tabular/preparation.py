@@ -30,7 +30,7 @@ class Preparation:
         share, target = share or self._share(6, least=0.01, most=0.15), Target("number")
         if labels.task != "number":
             found = self._fit(PrivateVocabulary(share, MAX_CLASSES, MAX_CLASSES), labels.text.take(rows).to_pylist())
-            target = labels.target_among(found.categories_, float(found.counts_.sum()) / self.units)
+            target = labels.target_among(found.categories_, lambda: self._coverage(found, share))
         if target.task != "number":
             return target
         scaler = self._fit(PrivateScaler(share), labels.encode(target)[rows])
@@ -41,9 +41,16 @@ class Preparation:
         return self._fit(PrivateScaler(share or self._share(numbers.shape[1], least=0.02, most=0.25)), numbers)
 
     def category_frequencies(self, share: float | None) -> PrivateFrequencies:
-        buckets = self.records.buckets
-        frequencies = PrivateFrequencies(BUCKETS, share or self._share(buckets.shape[1], least=0.03, most=0.05))
+        buckets, columns = self.records.buckets, self.records.buckets.shape[1]
+        frequencies = PrivateFrequencies(BUCKETS, share or self._share(columns, least=0.03, most=0.05), columns)
         return self._fit(frequencies, np.where(buckets == NO_CATEGORY, -1, buckets))
+
+    def _coverage(self, found: PrivateVocabulary, share: float) -> float:
+        """The share of the labels that were found. A person with several labels counts more than once in `counts_`."""
+        if not self.data.unit or len(found.categories_) <= 2:  # Two labels are too usual to pay for a second look.
+            return float(found.counts_.sum()) / self.units
+        places = found.transform(self.data.labels.text.take(self.records.rows).to_pylist())
+        return float(self._fit(PrivateFrequencies(1, share / 2), np.where(places > 0, 0, -1)).shares_)
 
     def _share(self, columns: int, least: float, most: float) -> float:
         """The noise on a count's share goes as √(columns / share) / units. This holds it level, within limits."""

@@ -18,6 +18,7 @@ from lightning_dp.tables import (
     column_key,
     find_unit_columns,
     group_by_id,
+    likeliest_unit,
     read_units,
     refuse_unnamed_unit,
 )
@@ -143,7 +144,9 @@ class TextData(RecipeData):
     def _choose_unit(self, table: Table, unit: str | None) -> tuple[str | None, str | None]:
         """The column of the rows' owners, and the word for an owner if it is they whom ε protects."""
         people, taken = find_unit_columns(table), [self.text_column, self.label_column]
-        if unit is None or unit == "row":
+        if unit is None:
+            owner = likeliest_unit(table, {key: word for key, word in people.items() if key not in taken})
+        elif unit == "row":
             owner = next((key for key in people if key not in taken), None)
         else:
             by_word = [key for key, word in people.items() if word == unit and column_key(unit) not in table.columns]

@@ -21,6 +21,7 @@ from lightning_dp import (
     PrivateQuantiles,
     PrivateScaler,
     PrivateVocabulary,
+    privacy_report,
 )
 from lightning_dp.accounting.run import Run
 from lightning_dp.preprocessing.estimator import Allowance
@@ -85,7 +86,12 @@ def test_quantiles_are_near_the_true_ones_and_bound_the_bins():
     assert quantiles.transform([[0, 1e9], [15, math.nan]]).tolist() == [[0, 3], [1, 4]]
 
 
-ESTIMATORS = [PrivateScaler(), PrivateQuantiles([0.1, 0.6]), PrivateFrequencies(5), PrivateVocabulary(max_per_unit=3)]
+ESTIMATORS = [
+    PrivateScaler(),
+    PrivateQuantiles([0.1, 0.6]),
+    PrivateFrequencies(5, 0.02, 2),
+    PrivateVocabulary(max_per_unit=3),
+]
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS, ids=repr)
@@ -112,7 +118,7 @@ def test_one_person_moves_all_the_sums_by_no_more_than_was_booked(estimator, own
 
 
 def test_counts_get_the_noise_that_they_state():
-    counted = PrivateFrequencies(100_000, 0.25).fit(with_noise(1.5), -np.ones((10, 4)))
+    counted = PrivateFrequencies(100_000, 0.25, ids_per_row=4).fit(with_noise(1.5), -np.ones((10, 4)))
     assert counted.noise_ == pytest.approx(1.5 / 0.5 * 2 / 10)
     assert_spread(counted.shares_, counted.noise_)
 
@@ -184,6 +190,44 @@ def test_the_start_up_check_reports_a_fit_that_nothing_paid_for():
     model.scaler = PrivateScaler().fit(trainer, torch.arange(64.0)).fit_public(torch.arange(64.0))
     trainer.fit(model, loader())
     assert "fitted_preprocessing" in trainer.strategy.report().caveats
+
+
+def test_the_start_up_check_reports_a_fit_that_another_trainer_paid_for():
+    model, trainer = Validated(), with_noise(1.0)
+    model.scaler = PrivateScaler().fit(with_noise(1.0), torch.arange(64.0))
+    trainer.fit(model, loader())
+    assert "fitted_preprocessing" in trainer.strategy.report().caveats
+
+
+def test_a_release_after_the_fit_is_in_the_models_own_report():
+    model, trainer = Validated(), quiet_trainer(DPStrategy(2.0))
+    trainer.fit(model, loader())
+    before = privacy_report(model).epsilon
+    PrivateFrequencies(2, 0.5).fit(trainer, np.arange(64) % 2)
+    assert before < privacy_report(model).epsilon == trainer.strategy.report().epsilon
+
+
+@pytest.mark.parametrize("rows", [63, 64, 65])
+def test_the_statement_says_if_other_rows_were_scaled_than_trained_on(rows):
+    PrivateScaler().fit(trainer := with_noise(1.0), torch.arange(float(rows)))
+    trainer.fit(Validated(), loader())
+    assert ("other_units" in trainer.strategy.report().caveats) is (rows != 64)
+
+
+def test_a_vocabulary_of_flattened_documents_is_refused():
+    PrivateVocabulary().fit(trainer := with_noise(1.0), ["fever"] * 63 + ["zqx"] * 80)
+    with pytest.raises(PrivacyError, match="list of words"):
+        trainer.fit(Validated(), loader())
+
+
+def test_the_width_of_padded_ids_is_not_released():
+    def released(width):
+        PrivateFrequencies(3, ids_per_row=2).fit(trainer := with_noise(1.0), [[1] + [-1] * width] * 9)
+        return trainer.strategy.record.means
+
+    assert released(4) == released(36)
+    with pytest.raises(PrivacyError, match="ids_per_row"):
+        PrivateFrequencies(3).fit(with_noise(1.0), [[1, -1]])
 
 
 def test_a_fit_by_row_is_refused_where_people_are_protected():

@@ -131,6 +131,14 @@ def test_it_learns_an_interaction_and_names_no_label_of_one_patient(task, figure
         assert np.median(abs(predicted.prediction - label[3500:])) < 60
 
 
+def test_counts_are_a_number_although_each_patient_has_many_common_ones():
+    rng = np.random.default_rng(0)
+    days = np.where(rng.random(12_000) < 0.7, rng.integers(1, 7, 12_000), rng.integers(7, 5000, 12_000))
+    pd.DataFrame({"patient_id": np.arange(12_000) // 20, "dose": 1.5, "label": days}).to_csv("stays.csv", index=False)
+    trainer_for(1).fit(model := TabularModel(), datamodule=TabularData("stays.csv"))
+    assert model.target.task == "number"
+
+
 def test_a_label_that_is_no_class_counts_as_a_wrong_answer():
     metrics = TableMetrics(Target("classes", ["a", "b", "c"]))
     metrics.update(torch.eye(3)[[0, 1, 2, 2]], torch.tensor([0, 1, -1, -1]))

@@ -10,6 +10,7 @@ from lightning_dp.recipes.errors import RecipeError
 from lightning_dp.recipes.tabular import TabularData, files
 from lightning_dp.recipes.tabular.cells import read_cells
 from lightning_dp.recipes.tabular.labels import Target
+from lightning_dp.recipes.tabular.metrics import TableMetrics
 from lightning_dp.recipes.tabular.program import read_tensors
 from lightning_dp.recipes.tabular.records import Schema
 
@@ -224,15 +225,43 @@ def test_figures_on_a_trained_customer_are_marked_as_not_private(load, split, cu
 )
 def test_the_task_follows_from_the_selected_labels(load, labels, selected, coverage, target):
     data = load("a,label\n" + "".join(f"1,{label}\n" for label in labels.split()), task=None)
-    assert data.labels.target_among(selected, coverage) == target
+    assert data.labels.target_among(selected, lambda: coverage) == target
 
 
 @pytest.mark.parametrize(("common", "selected"), [("0", ["0"]), ("well", ["well"]), ("well", [])])
 def test_a_label_that_the_selection_cannot_settle_is_refused_and_not_quoted(load, common, selected):
     labels = load(f"a,label\n1,{common}\n1,zqx\n", task=None).labels
     with pytest.raises(RecipeError, match=r"--data\.classes") as refusal:
-        labels.encode(labels.target_among(selected, 0.97 * len(selected)))
+        labels.encode(labels.target_among(selected, lambda: 0.97 * len(selected)))
     assert "zqx" not in str(refusal.value)
+
+
+def test_a_yes_or_no_label_that_noise_hides_is_not_taken_for_a_number(load):
+    with pytest.raises(RecipeError, match="too few units"):
+        load("a,label\n1,0\n1,1\n", task=None).labels.target_among([], lambda: 0.0)
+
+
+def test_two_columns_of_people_are_refused_unless_one_holds_the_other(load):
+    header = "user_id,patient_id,amount,is_fraud\n"
+    assert load(header + "1,7,1,0\n1,8,2,1\n2,,3,0\n3,,3,0\n").unit == "user"
+    with pytest.raises(RecipeError, match="both `user_id` and `patient_id`"):
+        load(header + "1,7,1,0\n2,7,2,1\n")
+    assert load(header + "1,7,1,0\n2,7,2,1\n", unit="patient_id").unit == "patient"
+
+
+def test_a_first_row_labelled_y_is_not_published_as_the_header(load):
+    rows = "Quist,measles,Y\nRoe,flu,N\nDoe,flu,Y\n"
+    with pytest.raises(RecipeError, match="may be a row") as refusal:
+        load(rows)
+    assert "Quist" not in str(refusal.value)
+    assert load(rows, label="y").schema.features == ["measles", "quist"]
+
+
+@pytest.mark.parametrize(("classes", "scores"), [([], [2.0]), (["a", "b", "c"], [[0.0, 2.0, 1.0]])])
+def test_one_held_out_row_is_scored(classes, scores):
+    metrics = TableMetrics(Target("classes" if classes else "binary", classes))
+    metrics.update(torch.tensor(scores), torch.ones(1))
+    assert metrics.finish("test")["test_accuracy"] == 1
 
 
 def test_an_exported_program_chooses_the_buckets_that_the_reader_does(load):

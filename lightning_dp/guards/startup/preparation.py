@@ -6,7 +6,7 @@ Neither is refused: a scaler may have been fitted on public data, and one window
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -56,7 +56,7 @@ def _follows(earlier: np.ndarray, later: np.ndarray) -> bool:
     return False
 
 
-def fitted_transformer(roots: Iterable[Any]) -> str | None:
+def fitted_transformer(roots: Iterable[Any], releases: Collection[list[float]] | None) -> str | None:
     """The class of one that these objects hold. It is known, as in scikit-learn, by attributes such as `mean_`."""
     waiting, seen = deque((root, 0) for root in roots), set()
     while waiting:
@@ -67,7 +67,7 @@ def fitted_transformer(roots: Iterable[Any]) -> str | None:
         fields = vars(value) if type(value).__dictoffset__ and is_users_kind(type(value)) else {}
         is_fitted = hasattr(type(value), "transform") and any(name[-1] == "_" != name[0] for name in fields)
         if hasattr(type(value), "is_accounted"):  # Our own estimators say whether ε covers their fit.
-            is_fitted = value.is_accounted is False
+            is_fitted = not value.is_accounted(releases)
         if is_fitted:
             return type(value).__name__
         items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
