@@ -102,17 +102,19 @@ class Task:
     network: Callable[[Tensor, int], nn.Module]
     batch_size: int
     epochs: int
-    #: Where the search for the learning rate starts, times the clip norm.
+    #: The learning rate times the clip norm. The search starts from this and the next two.
     rate: float
-    clip_norm: float = 0.1
+    clip_norm: float = 1.0
+    #: Weight decay alone, at the full rate, would shrink the weights by e to this power over the run.
+    decay: float = 1.0
     #: Accuracy is the score, unless it is AUROC.
     uses_auroc: bool = False
 
 
 TASKS = {
-    "fashion": Task(_fashion, _tanh_cnn, 2048, 20, 1.0),
-    "mnist": Task(_mnist, _tanh_cnn, 1024, 3, 0.5),
-    "adult": Task(_adult, _mlp, 1024, 10, 0.5, clip_norm=1.0, uses_auroc=True),
-    "retina": Task(_retina, _tanh_cnn, 256, 15, 0.12, clip_norm=1.0, uses_auroc=True),
-    "sst2": Task(_sst2, _LoraClassifier, 256, 1, 0.25, clip_norm=1.0),
+    "fashion": Task(_fashion, _tanh_cnn, 2048, 20, 1.0, clip_norm=4.0),
+    "mnist": Task(_mnist, _tanh_cnn, 1024, 3, 0.5, clip_norm=4.0),
+    "adult": Task(_adult, _mlp, 1024, 10, 0.5, clip_norm=4.0, uses_auroc=True),
+    "retina": Task(_retina, _tanh_cnn, 256, 15, 0.12, uses_auroc=True),
+    "sst2": Task(_sst2, _LoraClassifier, 256, 1, 0.25, decay=0.0),
 }

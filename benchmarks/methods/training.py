@@ -16,7 +16,7 @@ from torchmetrics.functional.classification import binary_auroc
 from benchmarks.methods.tasks import Splits, Task
 from lightning_dp import DPStrategy, Preconditioning, PrivacyBudget
 
-DELTA = 1e-5
+DELTA, MOMENTUM = 1e-5, 0.9
 #: This library's sides: the strategy's arguments, and more callbacks.
 METHODS: dict[str, Callable[[], tuple[dict[str, Any], list[L.Callback]]]] = {
     "dp-sgd": lambda: ({}, []),
@@ -27,24 +27,26 @@ METHODS: dict[str, Callable[[], tuple[dict[str, Any], list[L.Callback]]]] = {
 
 
 class _Classifier(L.LightningModule):
-    def __init__(self, network: nn.Module, rate: float, steps: int) -> None:
+    def __init__(self, network: nn.Module, task: Task, steps: int) -> None:
         super().__init__()
-        self.network, self.rate, self.steps = network, rate, steps
+        self.network, self.task, self.steps = network, task, steps
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         return F.cross_entropy(self.network(batch[0]), batch[1])
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.SGD([p for p in self.parameters() if p.requires_grad], self.rate, momentum=0.9)
+        trainable, rate = [p for p in self.parameters() if p.requires_grad], self.task.rate / self.task.clip_norm
+        weight_decay = self.task.decay * (1 - MOMENTUM) / (rate * self.steps)
+        optimizer = torch.optim.SGD(trainable, rate, MOMENTUM, weight_decay=weight_decay)
         decay = LambdaLR(optimizer, lambda step: min(1.0, 2 * (1 - step / self.steps)))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
 
 
-def score(task: Task, splits: Splits, side: str, epsilon: float, rate: float) -> float:
+def score(task: Task, splits: Splits, side: str, epsilon: float) -> float:
     """Trains on the first split, and scores the second."""
     x, y, held_x, held_y = splits
     steps, loader = task.epochs * math.ceil(len(x) / task.batch_size), DataLoader(TensorDataset(x, y), task.batch_size)
-    model = _Classifier(task.network(x, int(y.max()) + 1), rate / task.clip_norm, steps).train()
+    model = _Classifier(task.network(x, int(y.max()) + 1), task, steps).train()
     if side == "opacus":
         _train_with_opacus(model, loader, task, epsilon)
     else:
