@@ -17,6 +17,7 @@ model:
     deskew: true  # centre each image and take out its slant
     learning_rate: 0.05
     centre_budget_share: 0.02
+    whitening_budget_share: 0.02
     private_metrics: null  # training or validation logs noised figures on that data, within ε
 
 trainer:
@@ -24,7 +25,7 @@ trainer:
   strategy:
     class_path: lightning_dp.DPStrategy
     init_args:
-      max_grad_norm: 0.2  # low, so that digits which are nearly right still pull at full strength
+      max_grad_norm: 0.3  # low, so that digits which are nearly right still pull at full strength
       max_physical_batch_size: 1024  # limits memory only
   callbacks:
     - class_path: lightning_dp.PrivacyBudget

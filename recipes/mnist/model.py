@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import nn
 
-from lightning_dp import Predictor, is_private, private_mean
+from lightning_dp import Predictor, is_private, private_mean, private_whitening
 
 from ..base import LabelledBatch, PrivateMetrics, RecipeModule
 from ..errors import require
@@ -28,6 +28,7 @@ IMAGES_AT_ONCE = 16  # The wavelet responses of so few stay in the processor's c
 CENTRED_NORM = 4.0
 # With fewer images, a private mean is mostly noise, and even an exact one gains little.
 MIN_IMAGES_TO_CENTRE = 5000
+WHITENED_DIRECTIONS = 16
 
 
 class DigitClassifier(RecipeModule):
@@ -39,9 +40,11 @@ class DigitClassifier(RecipeModule):
         learning_rate: For Adam. It falls linearly to zero.
         centre_budget_share: The share of the privacy budget that pays for the mean feature vector.
         private_metrics: `training` or `validation` logs noised figures on that data, for a tenth of the budget.
+        whitening_budget_share: The share that pays for whitening the channels, or 0 to leave them as they are.
     """
 
     centre: torch.Tensor
+    directions: torch.Tensor | None
 
     def __init__(
         self,
@@ -50,15 +53,19 @@ class DigitClassifier(RecipeModule):
         learning_rate: float = 0.05,
         centre_budget_share: float = 0.02,
         private_metrics: PrivateMetrics = None,
+        whitening_budget_share: float = 0.0,
     ) -> None:
         super().__init__()
         require(2 <= classes <= 1000, "model.classes", classes, "from 2 to 1,000")
         require(0 < learning_rate < math.inf, "model.learning_rate", learning_rate, "above 0")
         require(0 < centre_budget_share < 1, "model.centre_budget_share", centre_budget_share, "above 0 and below 1")
+        share = whitening_budget_share
+        require(0 <= share < 1, "model.whitening_budget_share", share, "at least 0 and below 1")
         self.save_hyperparameters()
         self.classes = classes
         self.scattering = Scattering()
         self.register_buffer("centre", torch.zeros(FEATURES))
+        self.register_buffer("directions", torch.zeros(WHITENED_DIRECTIONS, CHANNELS) if share else None)
         self.head = nn.Linear(FEATURES, classes)
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
@@ -80,7 +87,11 @@ class DigitClassifier(RecipeModule):
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         # Uncentred, what all digits share would use up each example's clipped gradient.
-        return self.head(CENTRED_NORM * F.normalize(features.to(self.centre) - self.centre))
+        centred = features.to(self.centre) - self.centre
+        if self.directions is not None:
+            maps = centred.unflatten(1, (CHANNELS, -1))
+            centred = (maps - self.directions.T @ (self.directions @ maps)).flatten(1)
+        return self.head(CENTRED_NORM * F.normalize(centred))
 
     def setup(self, stage: str) -> None:
         if stage != "fit":
@@ -90,8 +101,19 @@ class DigitClassifier(RecipeModule):
             return
         if is_private(self.trainer):
             self.centre.copy_(private_mean(self.trainer, features, 1.0, self.hparams["centre_budget_share"]))
+            if self.directions is not None:
+                share, channels = self.hparams["whitening_budget_share"], self._channels_of_one_cell(features)
+                self.directions.copy_(
+                    private_whitening(self.trainer, channels, 1, share, WHITENED_DIRECTIONS).directions
+                )
         else:
             self.centre.copy_(features.mean(dim=0))
+
+    def _channels_of_one_cell(self, features: torch.Tensor) -> torch.Tensor:
+        """One vector for each image. Its own bits choose the cell, so that no image changes another's choice."""
+        cells = features[:, :: CELLS**2].contiguous().view(torch.int16).sum(dim=1) % CELLS**2
+        columns = cells[:, None] + torch.arange(0, FEATURES, CELLS**2)
+        return features.gather(1, columns) - self.centre.cpu()[columns]
 
     def training_step(self, batch: LabelledBatch) -> torch.Tensor:
         return F.cross_entropy(*self.scores(batch))

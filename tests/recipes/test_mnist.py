@@ -9,11 +9,13 @@ import pandas as pd
 import pytest
 import torch
 
+from lightning_dp import DPStrategy
 from lightning_dp.cli import main
 from lightning_dp.recipes.errors import RecipeError
 from lightning_dp.recipes.mnist import DigitClassifier, DigitData
 from lightning_dp.recipes.mnist.metrics import DigitMetrics
 from lightning_dp.recipes.mnist.synthetic import synthetic_digits
+from tests.helpers import quiet_trainer
 
 DIGITS = synthetic_digits(120, seed="runs")
 
@@ -43,7 +45,7 @@ def prepared(count, world_size=1, **options):
 
 def test_the_synthetic_default_learns_privately_and_its_checkpoint_predicts(capsys):
     result = run("--data.synthetic_size 2400")
-    assert (result["synthetic"], result["private"], result["private_means"]) == (True, True, 1)
+    assert (result["synthetic"], result["private"], result["private_means"]) == (True, True, 2)
     assert 2.9 < result["epsilon"] <= 3
     assert result["test_accuracy"] > 0.6
     assert result["test_auroc"] > 0.9
@@ -66,7 +68,7 @@ def test_the_centre_is_exact_only_without_privacy_and_a_resume_keeps_it():
     assert not torch.allclose(noised, exact, atol=1e-2)
     second = run(f"{data} --noise-multiplier 2 --trainer.max_epochs 3 --ckpt_path run/last.ckpt")
     assert torch.equal(saved_centre(), noised)
-    assert (second["steps"], second["private_means"]) == (36, 1)
+    assert (second["steps"], second["private_means"]) == (36, 2)
     assert second["epsilon"] > first["epsilon"]
 
 
@@ -80,7 +82,36 @@ def test_no_output_holds_a_planted_image_or_its_features(capsys):
     features = DigitClassifier().embed(images[:1])[0, 20:28]
     for trace in (b"987654.", marker.tobytes() * 2, features.numpy().tobytes(), features.float().numpy().tobytes()):
         assert trace not in written
-    assert set(torch.load("run/last.ckpt", weights_only=True)["state_dict"]) == {"centre", "head.weight", "head.bias"}
+    saved = torch.load("run/last.ckpt", weights_only=True)["state_dict"]
+    assert set(saved) == {"centre", "directions", "head.weight", "head.bias"}
+
+
+def test_whitening_evens_out_the_channels_and_reads_each_image_alone():
+    model = DigitClassifier(whitening_budget_share=0.02)
+    features = model.embed(DIGITS.images)
+    model.trainer = quiet_trainer(DPStrategy(0.0))
+    model.trainer.datamodule = SimpleNamespace(training_features=features)
+    model.head = torch.nn.Identity()
+
+    def share_of_the_strongest_channel_direction():
+        variances = torch.linalg.svdvals(model(features).view(-1, 81, 49).mT.flatten(0, 1)).square()
+        return variances[0] / variances.sum()
+
+    model.centre.copy_(features.float().mean(dim=0))
+    before = share_of_the_strongest_channel_direction()
+    model.setup("fit")
+    assert share_of_the_strongest_channel_direction() < before / 2
+    assert torch.equal(model._channels_of_one_cell(features)[1:], model._channels_of_one_cell(features[1:]))
+
+
+def test_a_checkpoint_whose_settings_name_no_whitening_predicts():
+    run("--data.synthetic_size 200 --model.whitening_budget_share 0")
+    checkpoint = torch.load("run/last.ckpt", weights_only=True)
+    del checkpoint["hyper_parameters"]["whitening_budget_share"]
+    assert set(checkpoint["state_dict"]) == {"centre", "head.weight", "head.bias"}
+    torch.save(checkpoint, "old.ckpt")
+    np.savez("new.npz", DIGITS.images[:3])
+    assert main(["predict", "old.ckpt", "new.npz"]) == 0
 
 
 def test_an_image_keeps_its_split_when_others_are_removed():
