@@ -423,3 +423,11 @@ def test_a_garbage_collectors_callback_is_not_taken_for_the_step(replays):
     finally:
         gc.callbacks.remove(count_collection)
     assert replays
+
+
+@pytest.mark.parametrize("cached", [0, 40_000])
+def test_a_step_is_not_replayed_where_watching_the_model_would_cost_more(cached, replays):
+    task = Task(mlp())
+    task.cache = dict(enumerate(torch.zeros(cached).unbind()))
+    fit(task, table(400), 200, 8, compile=None)
+    assert bool(replays) is not bool(cached)

@@ -30,6 +30,7 @@ from lightning_dp.guards.replay.watched import StepInputs
 GRAPHS: dict[str, type[Graph]] = {"cpu": CpuGraph, "cuda": CudaGraph}
 
 _KEEPS_CHANGING = "the step reads or writes a value that keeps changing, such as `global_step`, a file or the clock"
+_WOULD_NOT_PAY = "it would not pay"
 _DIFFERS = "a recording of the step does not give the step's own result"
 # Recording takes about as long as this many replays save. It stops once it has been wasted this often in a row.
 _BREAK_EVEN, _MOST_WASTED = 30, 3
@@ -86,7 +87,7 @@ class Recordings:
         self._chosen: list[_Choice] = []
         self._graphs: dict[Hashable, list[Graph]] = {}
         self._held_fixed: Hashable = None
-        self._age = self._changes = self._times_wasted = 0
+        self._age = self._changes = self._times_wasted = self._kernels = 0
         #: Why the step is not replayed, once that is known.
         self.obstacle: str | None = None
 
@@ -138,6 +139,9 @@ class Recordings:
                 if self._guard.has_written:
                     raise Unrecordable("the step writes to a tensor or an attribute that outlives it")
             self._inputs.has_changed()  # The recording may have shown more that the step reads.
+            # Only now, since during a step the guard hides large containers.
+            if not self._is_forced and self._inputs.size > _VALUES_PER_CALL * self._kernels:
+                raise Unrecordable(_WOULD_NOT_PAY)
             return
         except Unrecordable as cause:
             self.obstacle = str(cause)
@@ -163,11 +167,10 @@ class Recordings:
                 run(fill.like(template, 2))
             if not self._inputs.is_repeatable(partial(run, fill.like(template, 2))):
                 raise Unrecordable(_KEEPS_CHANGING)
-            if not self._is_forced and self._inputs.size > _VALUES_PER_CALL * counter.kernels:
-                break
+            self._kernels = counter.kernels
             self._chosen.append(_Choice(template, actual.best_sizes(load, kind.overlaps)[0], fills))
         if not self._chosen:
-            raise Unrecordable("it would not pay")
+            raise Unrecordable(_WOULD_NOT_PAY)
 
     def _record(self, total: ClippedSum, run: Pass) -> None:
         kind, clipped_into = GRAPHS[total.device.type], None if self._shapes.has_units else total

@@ -27,7 +27,7 @@ class StepInputs:
     @property
     def size(self) -> int:
         """About how many values `has_changed` looks at."""
-        return self._describe().size
+        return (self._description or self._describe()).size
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
