@@ -78,7 +78,7 @@ def main() -> None:
         follow(arguments)
     torch.set_num_threads(1)
     for model in options.cost:
-        pairs = [(seconds_a_step(model, False), seconds_a_step(model, True)) for _ in range(7)]
+        pairs = [(seconds_a_step(model, False), seconds_a_step(model, True)) for _ in range(21)]
         added = statistics.median(logging / silent - 1 for silent, logging in pairs)
         print(f"| {model} | {1000 * statistics.median(silent for silent, _ in pairs):.1f} ms | {added:+.1%} |")
 

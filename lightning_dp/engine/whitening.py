@@ -17,7 +17,7 @@ from lightning_dp.engine.rules.convolution import Patches, as_weight
 
 
 class LayerWhitening:
-    """P = scale·(I − `directions`·`shrunk`). It treats all but a few directions alike, so wide layers cost little.
+    """P = `scale`·I + `directions`·`changes`. It treats all but a few directions alike, so wide layers cost little.
 
     A convolution's columns are in the order (*kernel, channel). The tensors are updated in place, for a replay to read.
     """
@@ -26,7 +26,7 @@ class LayerWhitening:
         self.weight, self.bias, self.columns = weight, bias, weight[0].numel()
         width, like = self.columns + (bias is not None), {"dtype": precise_dtype(weight.dtype), "device": weight.device}
         self.directions = torch.zeros(width, min(rank, width), **like)  # type: ignore[call-overload]
-        self.shrunk = self.directions.T.contiguous()
+        self.changes = self.directions.T.contiguous()
         self.scale = self.directions.new_ones(())
 
     def fit(self, inputs: Tensor, damping: float) -> None:
@@ -36,13 +36,15 @@ class LayerWhitening:
         (width, rank), squares = self.directions.shape, rows.square().sum()
         if not 0 < squares < torch.inf:
             return
-        _, singular, vectors = torch.svd_lowrank(rows * (width / squares).sqrt(), min(rank + 8, *rows.shape))
+        probes = min(rank + 8, *rows.shape)
+        passes = 2 if probes < min(rows.shape) else 0  # Probes that span the rows need no sharpening.
+        _, singular, vectors = torch.svd_lowrank(rows * (width / squares).sqrt(), probes, passes)
         found = min(rank, len(singular))
         values, vectors = singular[:found].square(), vectors[:, :found]
         rest = ((width - values.sum()) / (width - found)).clamp(min=0) if found < width else values[-1]
         self.directions.zero_()[:, :found] = vectors
-        self.shrunk.zero_()[:found] = (vectors * (1 - ((rest + damping) / (values + damping)).sqrt())).T
         self.scale.copy_((rest + damping).rsqrt())
+        self.changes.zero_()[:found] = (vectors * ((values + damping).rsqrt() - self.scale)).T
 
     def apply(self, weight: Form | None, bias: Form | None, are_paired: bool) -> dict[Tensor, Form]:
         """`are_paired` says that the same operations used the weight and the bias, so that its input is that 1."""
@@ -54,7 +56,8 @@ class LayerWhitening:
                 self.weight: factored if weight is outer else _Kernel(factored, self.weight.shape)
             }
             if self.bias is not None:
-                forms[self.bias] = Dense((precise(outer.left) * ones.view(len(outer.left), -1, 1)).sum(1))
+                shares = precise(outer.left) * ones.view(len(outer.left), -1, 1)
+                forms[self.bias] = Dense(shares[:, 0] if shares.shape[1] == 1 else shares.sum(1))
             return forms
         of_bias = None if bias is None else precise(bias.written_out())
         if weight is None:
@@ -69,14 +72,14 @@ class LayerWhitening:
 
     def _whitened(self, rows: Tensor, last: Tensor | None) -> tuple[Tensor, Tensor]:
         """[`rows`, `last`]·P, in the same two parts. By default the last column is 1."""
-        directions, shrunk = self.directions.to(rows.dtype), (self.shrunk * -self.scale).to(rows.dtype)
+        directions, changes = self.directions.to(rows.dtype), self.changes.to(rows.dtype)
         along = product(rows, directions[: self.columns])
         if self.bias is not None:
             along += directions[-1] if last is None else last * directions[-1]
-        whitened = product(along, shrunk[:, : self.columns]).addcmul_(rows, self.scale)
+        whitened = product(along, changes[:, : self.columns]).addcmul_(rows, self.scale)
         if self.bias is None:
             return whitened, self.scale
-        return whitened, (along * shrunk[:, -1]).sum(1, keepdim=True) + self.scale * (1 if last is None else last)
+        return whitened, (along @ changes[:, -1:]).add_(self.scale if last is None else self.scale * last)
 
 
 def whitened(

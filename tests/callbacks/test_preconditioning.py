@@ -27,7 +27,7 @@ from tests.helpers import (
 
 def matrix(layer):
     width = len(layer.directions)
-    return (layer.scale * (torch.eye(width) - layer.directions @ layer.shrunk)).double()
+    return (layer.scale * torch.eye(width) + layer.directions @ layer.changes).double()
 
 
 class Seen(Gradients):
@@ -105,7 +105,7 @@ def test_the_sum_is_that_of_whitened_and_then_clipped_gradients(case, route):
     callbacks = [PerSampleGradients("one_by_one")] if route == "one_by_one" else []
     seen = fit(task, data, 2, callbacks, max_grad_norm=0.01, compile=route == "replayed")
     assert seen.layers
-    assert all(layer.shrunk.any() or not layer.weight.any() for layer in seen.layers)
+    assert all(layer.changes.any() or not layer.weight.any() for layer in seen.layers)
     assert (
         relative_error(seen.steps[1] * len(data), clip_and_sum(whitened_by_hand(task, data, seen.layers), 0.01)) < 1e-4
     )

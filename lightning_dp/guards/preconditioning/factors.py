@@ -31,7 +31,7 @@ _OPERATIONS = (F.linear, F.conv1d, F.conv2d, F.conv3d)
 # A refresh takes this many examples, and keeps this many of each layer's input vectors.
 _EXAMPLES, _VECTORS = 512, 2048
 # There are at most this many in a run, and each waits until training has seen that many times its examples.
-_REFRESHES, _LEAST_WORK = 30, 30
+_REFRESHES, _LEAST_WORK = 30, 60
 
 
 class Factors:
