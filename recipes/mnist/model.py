@@ -110,8 +110,9 @@ class DigitClassifier(RecipeModule):
             self.centre.copy_(features.mean(dim=0))
 
     def _channels_of_one_cell(self, features: torch.Tensor) -> torch.Tensor:
-        """One vector for each image. Its own bits choose the cell, so that no image changes another's choice."""
-        cells = features[:, :: CELLS**2].contiguous().view(torch.int16).sum(dim=1) % CELLS**2
+        """One vector for each image. With a known seed, removing one image would move the cells of all after it."""
+        random = np.random.default_rng(self.trainer.strategy.unsafe_seed)  # type: ignore[attr-defined]
+        cells = torch.from_numpy(random.integers(CELLS**2, size=len(features)))
         columns = cells[:, None] + torch.arange(0, FEATURES, CELLS**2)
         return features.gather(1, columns) - self.centre.cpu()[columns]
 

@@ -86,7 +86,7 @@ def test_no_output_holds_a_planted_image_or_its_features(capsys):
     assert set(saved) == {"centre", "directions", "head.weight", "head.bias"}
 
 
-def test_whitening_evens_out_the_channels_and_reads_each_image_alone():
+def test_whitening_evens_out_the_channels():
     model = DigitClassifier(whitening_budget_share=0.02)
     features = model.embed(DIGITS.images)
     model.trainer = quiet_trainer(DPStrategy(0.0))
@@ -101,7 +101,23 @@ def test_whitening_evens_out_the_channels_and_reads_each_image_alone():
     before = share_of_the_strongest_channel_direction()
     model.setup("fit")
     assert share_of_the_strongest_channel_direction() < before / 2
-    assert torch.equal(model._channels_of_one_cell(features)[1:], model._channels_of_one_cell(features[1:]))
+
+
+@pytest.mark.parametrize("unsafe_seed", [None, 0])
+def test_neither_the_images_nor_a_global_seed_decide_which_cells_are_whitened(unsafe_seed):
+    model = DigitClassifier(whitening_budget_share=0.02)
+    model.trainer = quiet_trainer(DPStrategy(1.0, unsafe_seed=unsafe_seed))
+    own_cell = torch.arange(49.0).repeat(2000, 81)
+
+    def cells(offset):
+        torch.manual_seed(0)
+        np.random.seed(0)
+        return model._channels_of_one_cell(own_cell + offset) - offset
+
+    first = cells(0)
+    assert (first == first[:, :1]).all()
+    assert len(first.unique()) == 49
+    assert torch.equal(first, cells(0)) == torch.equal(first, cells(1)) == (unsafe_seed is not None)
 
 
 def test_a_checkpoint_whose_settings_name_no_whitening_predicts():
