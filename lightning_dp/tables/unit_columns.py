@@ -56,8 +56,10 @@ def find_unit_columns(table: Table) -> dict[str, str]:
 
 def likeliest_unit(table: Table, people: Mapping[str, str]) -> str | None:
     """The first of `find_unit_columns`, unless protecting it would leave the people of another column unprotected."""
-    first = next(iter(people), None)
-    for key in (key for key, word in people.items() if key != first and word not in _POSSESSIONS):
+    if not people:
+        return None
+    first, *others = people
+    for key in (key for key in others if people[key] not in _POSSESSIONS):
         pairs = pa.table({"first": table.columns[first], "other": table.columns[key]}).to_pandas().drop_duplicates()
         if pairs["other"][pairs["other"] != ""].dropna().duplicated().any():
             raise InputError(
