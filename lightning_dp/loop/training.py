@@ -19,7 +19,7 @@ from lightning_dp.core.step import PrivateStep
 from lightning_dp.data.fingerprint import StableOrder
 from lightning_dp.data.loader import PoissonLoader
 from lightning_dp.engine.norm_survey import NormSurvey
-from lightning_dp.guards.no_harm.padding_rows import Table
+from lightning_dp.guards.no_harm.padding_rows import Table, stored_weight
 from lightning_dp.guards.runner import StepRunner
 from lightning_dp.guards.startup.refusals import refuse_parameters
 
@@ -145,8 +145,9 @@ class Training:
         self.step.close()
 
     def _advice(self) -> list[str]:
-        policy, layers = self.books.policy, self._model.modules()
-        convolves = any(isinstance(layer, nn.Conv2d) and layer.weight.requires_grad for layer in layers)
+        policy = self.books.policy
+        kernels = (stored_weight(layer) for layer in self._model.modules() if isinstance(layer, nn.Conv2d))
+        convolves = any(kernel is not None and kernel.requires_grad for kernel in kernels)
         is_free = not policy.adaptive_clipping and policy.settings.noise_multiplier is None
         on_noise = advice.on_correlated_noise(self.plan) if is_free and policy.settings.bands == 1 else []
         return [*on_noise, *([advice.PRECONDITIONING] if convolves and not policy.preconditioner else [])]

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchvision.models.detection import RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
-from lightning_dp import DPStrategy, PerSampleGradients, PrivacyError
+from lightning_dp import DPStrategy, PerSampleGradients, Preconditioning, PrivacyError
 from lightning_dp.engine.trees import leaves_of
 from lightning_dp.guards.no_trace import snapshot
 from tests.engine.test_layers import Wired
@@ -120,6 +120,28 @@ def test_spectral_norm_advances_once_a_step_also_when_the_step_looks_at_its_loss
     fit(Task(net, checked), table(8), mode, steps=3)
     for _ in range(3):
         wanted(torch.zeros(4))
+    torch.testing.assert_close(net.state_dict(), wanted.state_dict())
+
+
+@pytest.mark.parametrize("callbacks", [list, lambda: [Preconditioning()]], ids=["plain", "preconditioned"])
+@pytest.mark.parametrize(
+    ("make", "row"),
+    [
+        (lambda: nn.Linear(12, 12), torch.ones(12)),
+        (lambda: nn.Conv2d(12, 12, 1), torch.ones(12, 1, 1)),
+        (lambda: nn.Embedding(12, 12, padding_idx=0), torch.ones(1, dtype=torch.long)),
+    ],
+    ids=["linear", "convolution", "embedding"],
+)
+def test_looking_at_a_layer_does_not_advance_its_computed_weight(make, row, callbacks):
+    net, wanted = (nn.utils.parametrizations.spectral_norm(make()) for _ in range(2))
+    net.parametrizations.weight.original.data.normal_()  # The iteration is then far from its end.
+    wanted.load_state_dict(net.state_dict())
+    task = Task(nn.Sequential(net, nn.Flatten(), nn.Linear(12, 3)), lambda net, batch: net(batch[0]).square().mean())
+    data = TensorDataset(torch.stack([row] * 8))
+    quiet_trainer(DPStrategy(0.01), callbacks(), max_steps=3).fit(task, DataLoader(data, 8))
+    for _ in range(3):
+        wanted(row[None])
     torch.testing.assert_close(net.state_dict(), wanted.state_dict())
 
 

@@ -12,8 +12,14 @@ from lightning_dp._compat.torch_internals import tree_leaves
 Table = nn.Embedding | nn.EmbeddingBag
 
 
+def stored_weight(layer: nn.Module) -> Tensor | None:
+    """None if the weight is computed. Reading `layer.weight` would compute it, which advances a spectral norm."""
+    return dict(layer.named_parameters(recurse=False)).get("weight")
+
+
 def padded_tables(model: nn.Module) -> list[Table]:
-    return [layer for layer in model.modules() if isinstance(layer, Table) and layer.padding_idx is not None]
+    tables = (layer for layer in model.modules() if isinstance(layer, Table))
+    return [table for table in tables if table.padding_idx is not None and stored_weight(table) is not None]
 
 
 class SkippedRows(TorchFunctionMode):
