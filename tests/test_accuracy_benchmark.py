@@ -32,6 +32,16 @@ def test_opacus_spends_the_whole_budget_on_the_recipes_own_gradient(tmp_path):
     assert 2.98 < run["epsilon"] <= 3
 
 
+def test_opacus_trains_the_recommender_on_its_own_gradient(tmp_path):
+    rng = np.random.default_rng(0)
+    ratings = {"userId": rng.integers(300, size=1500), "movieId": rng.integers(5, size=1500)}
+    table = pd.DataFrame({**ratings, "rating": rng.integers(1, 6, size=1500)}).drop_duplicates(list(ratings))
+    table.to_csv(tmp_path / "ratings.csv", index=False)
+    runner = Runner(TASKS["recommender"], tmp_path / "ratings.csv", FeatureStore(tmp_path / "features.pt"))
+    runner.config["trainer"]["max_epochs"] = 2
+    assert 2.98 < runner(Cell("opacus", 3.0))["epsilon"] <= 3
+
+
 def test_a_loss_that_is_not_the_recipes_stops_the_benchmark(tmp_path):
     task = TASKS["fraud"]
     halved = replace(task, row_losses=lambda model, batch: task.row_losses(model, batch) / 2)

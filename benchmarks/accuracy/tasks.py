@@ -31,7 +31,7 @@ def _rating_losses(model: Any, batch: Batch) -> Tensor:
     width = int(_rating_counts(batch).max())
     rated, weights = Rated(*(part[:, :width] for part in batch[:-1])), batch[-1]
     prediction, margins = model.network(rated, rated), rated.margins.nan_to_num()
-    degree = (recommender.SHARPNESS * (margins + recommender.HALF_POINT)).sigmoid()
+    degree = (recommender.SOFT_LABEL_SLOPE * (margins + recommender.HALF_POINT)).sigmoid()
     losses = F.binary_cross_entropy_with_logits(prediction.affinity, degree, reduction="none")
     calibration = F.binary_cross_entropy_with_logits(prediction.logit, (margins >= 0).float(), reduction="none")
     return ((losses + recommender.CALIBRATION_WEIGHT * calibration) * ~rated.margins.isnan()).sum(1) * weights
