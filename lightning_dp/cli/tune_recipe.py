@@ -56,6 +56,9 @@ def tune_privately(config: Path, overrides: list[str], args: argparse.Namespace)
             cli.trainer.strategy.record = choice.record  # type: ignore[attr-defined]
             if _is_built_in(parts.datamodule):  # It has computed its features already.
                 cli.datamodule = parts.datamodule
+            # Where the data decides the flag below, testing or not would tell of one person.
+            if hasattr(cli.datamodule, "hold_out_only_others"):
+                cli.datamodule.hold_out_only_others()
             if getattr(cli.datamodule, "tests_on_protected_units", False):
                 cli.trainer.limit_test_batches = 0
 

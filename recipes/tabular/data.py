@@ -110,11 +110,21 @@ class TabularData(RecipeData):
             raise RecipeError(f"{table.source} has no row left to train on. Check `split`, or hold out less.")
         self.records = {split: records.select(rows) for split, rows in splits.items()}
         trained = splits["training"]
-        self.tests_on_protected_units = bool(np.isin(records.units[~trained], records.units[trained]).any())
+        self._is_protected = np.isin(records.units, records.units[trained])
+        self.tests_on_protected_units = bool(self._is_protected[~trained].any())
         if self.labels.declared and len(np.unique(self.labels.encode(self.labels.declared))) == 1:
             log.warning(f"Every row has the same `{table.names[label]}`, so there is nothing to learn.")
         if not self.unit and unit is None:
             log.warning("No column names a person, so ε protects one row. Name one with `--data.unit COLUMN`.")
+
+    def hold_out_only_others(self) -> None:
+        """Drop the held-out rows of everyone who is trained on."""
+        kept = {
+            split: records if split == "training" else records.select(~self._is_protected[records.rows])
+            for split, records in self.records.items()
+        }
+        self.records = {split: records for split, records in kept.items() if len(records.rows)}
+        self.tests_on_protected_units = False
 
     def setup(self, stage: str) -> None:
         cast("TabularModel", self.trainer.lightning_module).prepare_for(self, stage)

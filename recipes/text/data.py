@@ -112,6 +112,18 @@ class TextData(RecipeData):
         self.tests_on_protected_units = bool(self.unit) and any(trained & set(split.owners) for split in held_out)
         self.datasets: dict[str, Dataset] = {}
 
+    def hold_out_only_others(self) -> None:
+        """Drop the held-out rows of everyone who is trained on."""
+        if not self.tests_on_protected_units:
+            return
+        trained = set(self.splits["training"].owners)
+        kept = {
+            name: split if name == "training" else split.select(np.array([one not in trained for one in split.owners]))
+            for name, split in self.splits.items()
+        }
+        self.splits = {name: split for name, split in kept.items() if len(split.rows)}
+        self.tests_on_protected_units, self.datasets = False, {}
+
     def setup(self, stage: str) -> None:
         """Read the labels as the model's classes, and pass each text through the encoder once."""
         model = self._model

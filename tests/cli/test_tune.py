@@ -94,3 +94,18 @@ def test_by_default_it_trains_a_model_whose_epsilon_covers_the_search(cli, monke
     assert 1.96 < report.epsilon == ledger.spent.epsilon <= 2
     assert json.loads(Path("out/result.json").read_text())["epsilon"] == report.epsilon
     assert "finished search" in cli(*command).err
+
+
+@pytest.mark.parametrize("extra", [[], ["999,5,0,training", "999,6,1,test"]])
+def test_a_trained_person_with_a_test_row_does_not_change_what_is_tested(cli, monkeypatch, extra):
+    rows = [f"{n},{n % 7},{n % 2},{'training' if n < 200 else 'test'}" for n in range(240)]
+    Path("payments.csv").write_text("\n".join(["customer_id,amount,is_fraud,split", *rows, *extra]))
+    monkeypatch.setattr(private, "TRIALS", 2)
+    tested = []
+    monkeypatch.setattr(TabularModel, "on_test_batch_start", lambda _, batch, *__: tested.append(len(batch[0])))
+    outcome = cli("tune", "fraud", *SMALL, "--epsilon", 2, "--out", "out")
+    assert outcome.status == 0, outcome.err
+    result = json.loads(Path("out/result.json").read_text())
+    assert sum(tested) == 40
+    assert "test_auroc" in result
+    assert "test_metrics_private" not in result
