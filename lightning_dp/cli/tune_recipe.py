@@ -56,9 +56,9 @@ def tune_privately(config: Path, overrides: list[str], args: argparse.Namespace)
             cli.trainer.strategy.record = choice.record  # type: ignore[attr-defined]
             if _is_built_in(parts.datamodule):  # It has computed its features already.
                 cli.datamodule = parts.datamodule
-            # Where the data decides the flag below, testing or not would tell of one person.
-            if hasattr(cli.datamodule, "hold_out_only_others"):
-                cli.datamodule.hold_out_only_others()
+            # Skipping the test because one person is in both splits would reveal that person, so their rows go.
+            if hasattr(cli.datamodule, "drop_protected_held_out_rows"):
+                cli.datamodule.drop_protected_held_out_rows()
             if getattr(cli.datamodule, "tests_on_protected_units", False):
                 cli.trainer.limit_test_batches = 0
 

@@ -109,22 +109,23 @@ class TabularData(RecipeData):
         if "training" not in splits:
             raise RecipeError(f"{table.source} has no row left to train on. Check `split`, or hold out less.")
         self.records = {split: records.select(rows) for split, rows in splits.items()}
-        trained = splits["training"]
-        self._is_protected = np.isin(records.units, records.units[trained])
-        self.tests_on_protected_units = bool(self._is_protected[~trained].any())
+        #: For each row of the table, whether its unit is trained on.
+        self._is_protected = np.isin(records.units, records.units[splits["training"]])
         if self.labels.declared and len(np.unique(self.labels.encode(self.labels.declared))) == 1:
             log.warning(f"Every row has the same `{table.names[label]}`, so there is nothing to learn.")
         if not self.unit and unit is None:
             log.warning("No column names a person, so ε protects one row. Name one with `--data.unit COLUMN`.")
 
-    def hold_out_only_others(self) -> None:
-        """Drop the held-out rows of everyone who is trained on."""
-        kept = {
-            split: records if split == "training" else records.select(~self._is_protected[records.rows])
-            for split, records in self.records.items()
-        }
-        self.records = {split: records for split, records in kept.items() if len(records.rows)}
-        self.tests_on_protected_units = False
+    @property
+    def tests_on_protected_units(self) -> bool:
+        return any(self._is_protected[part.rows].any() for split, part in self.records.items() if split != "training")
+
+    def drop_protected_held_out_rows(self) -> None:
+        """Leave in the validation and test splits only people who are not trained on."""
+        for split in self.records.keys() - {"training"}:
+            records = self.records.pop(split)
+            if (others := ~self._is_protected[records.rows]).any():
+                self.records[split] = records.select(others)
 
     def setup(self, stage: str) -> None:
         cast("TabularModel", self.trainer.lightning_module).prepare_for(self, stage)

@@ -107,35 +107,33 @@ class TextData(RecipeData):
         columns = [table.names[self.text_column]], [table.names[self.label_column]]
         given = {name: self._read(read_file(file, *columns, remedy=SAME_COLUMNS)) for name, file in files.items()}
         self.splits = self._divide(self._read(table), given, split_key)
-        trained = set(self.splits["training"].owners)
-        held_out = [split for name, split in self.splits.items() if name != "training"]
-        self.tests_on_protected_units = bool(self.unit) and any(trained & set(split.owners) for split in held_out)
         self.datasets: dict[str, Dataset] = {}
 
-    def hold_out_only_others(self) -> None:
-        """Drop the held-out rows of everyone who is trained on."""
-        if not self.tests_on_protected_units:
-            return
-        trained = set(self.splits["training"].owners)
-        kept = {
-            name: split if name == "training" else split.select(np.array([one not in trained for one in split.owners]))
-            for name, split in self.splits.items()
-        }
-        self.splits = {name: split for name, split in kept.items() if len(split.rows)}
-        self.tests_on_protected_units, self.datasets = False, {}
+    @property
+    def tests_on_protected_units(self) -> bool:
+        return bool(self._protected_held_out_rows())
+
+    def drop_protected_held_out_rows(self) -> None:
+        """Leave in the validation and test splits only people who are not trained on."""
+        for name, is_protected in self._protected_held_out_rows().items():
+            split = self.splits.pop(name)
+            self.datasets.pop(name, None)
+            if not is_protected.all():
+                self.splits[name] = split.select(~is_protected)
 
     def setup(self, stage: str) -> None:
         """Read the labels as the model's classes, and pass each text through the encoder once."""
         model = self._model
         model.text_column = self.text_column
-        if self.datasets:
+        unread = {name: split for name, split in self.splits.items() if name not in self.datasets}
+        if not unread:
             return
         labels = {
             name: torch.from_numpy(model.labels.read(split.table, self.label_column)[split.rows])
-            for name, split in self.splits.items()
+            for name, split in unread.items()
         }
         model.encoder.to(self.trainer.strategy.root_device)
-        self.datasets = {name: self._dataset(name, labels[name]) for name in self.splits}
+        self.datasets |= {name: self._dataset(name, labels[name]) for name in unread}
         model.encoder.to(model.device)
 
     def train_dataloader(self) -> DataLoader:
@@ -152,6 +150,15 @@ class TextData(RecipeData):
     @property
     def _model(self) -> "TextClassifier":
         return cast("TextClassifier", self.trainer.lightning_module)
+
+    def _protected_held_out_rows(self) -> dict[str, np.ndarray]:
+        """For each held-out split with rows of people who are trained on, a mask of those rows."""
+        if not self.unit:
+            return {}
+        trained = set(self.splits["training"].owners)
+        held_out = {name: split.owners for name, split in self.splits.items() if name != "training"}
+        masks = {name: np.array([owner in trained for owner in owners]) for name, owners in held_out.items()}
+        return {name: mask for name, mask in masks.items() if mask.any()}
 
     def _choose_unit(self, table: Table, unit: str | None) -> tuple[str | None, str | None]:
         """The column of the rows' owners, and the word for an owner if it is they whom ε protects."""

@@ -110,3 +110,15 @@ def test_a_sequence_to_sequence_model_gives_its_encoder_with_no_dropout():
     encoder = Encoder("t5", 64, "full", 1)
     tokens = encoder.tokenize(TEXTS)
     torch.testing.assert_close(encoder.train()(**pad(tokens)), embed_all(encoder, tokens, ""))
+
+
+def test_dropping_a_trained_person_after_a_fit_reads_only_the_test_split_again():
+    Path("rows.csv").write_text("text,label,user,split\na,1,7,training\nb,0,8,training\nc,1,7,test\nd,0,9,test\n")
+    model, data = TextClassifier("tiny"), TextData("rows.csv")
+    trainer = L.Trainer(max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False)
+    trainer.fit(model, datamodule=data)
+    training = data.datasets["training"]
+    data.drop_protected_held_out_rows()
+    trainer.test(model, datamodule=data)
+    assert data.datasets["training"] is training
+    assert [label.item() for _, label in data.datasets["test"]] == [0]

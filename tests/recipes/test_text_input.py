@@ -111,6 +111,6 @@ def test_a_person_in_two_files_marks_the_test_figures():
 @pytest.mark.parametrize(("test", "left"), [("b,0,8\nc,1,007\n", {"test": ["b"]}), ("c,1,007\n", {})])
 def test_a_trained_person_can_be_dropped_from_the_held_out_files(test, left):
     data = TextData(folder(train="text,label,user\na,1,7\n", test=f"text,label,user\n{test}"))
-    data.hold_out_only_others()
+    data.drop_protected_held_out_rows()
     assert texts(data) == {"training": ["a"], **left}
     assert not data.tests_on_protected_units
