@@ -155,9 +155,11 @@ class TextData(RecipeData):
         """For each held-out split with rows of people who are trained on, a mask of those rows."""
         if not self.unit:
             return {}
-        trained = set(self.splits["training"].owners)
+        # Files are read one by one, so nothing has yet compared the letter case of their ids.
+        spelling = str if self.unit_case == "keep" else str.casefold
+        trained = set(map(spelling, self.splits["training"].owners))
         held_out = {name: split.owners for name, split in self.splits.items() if name != "training"}
-        masks = {name: np.array([owner in trained for owner in owners]) for name, owners in held_out.items()}
+        masks = {name: np.array([spelling(owner) in trained for owner in owners]) for name, owners in held_out.items()}
         return {name: mask for name, mask in masks.items() if mask.any()}
 
     def _choose_unit(self, table: Table, unit: str | None) -> tuple[str | None, str | None]:

@@ -114,3 +114,12 @@ def test_a_trained_person_can_be_dropped_from_the_held_out_files(test, left):
     data.drop_protected_held_out_rows()
     assert texts(data) == {"training": ["a"], **left}
     assert not data.tests_on_protected_units
+
+
+@pytest.mark.parametrize(("unit_case", "is_same"), [(None, True), ("ignore", True), ("keep", False)])
+def test_an_id_in_another_letter_case_in_another_file_is_the_same_person(unit_case, is_same):
+    path = folder(train="text,label,user\na,1,Ab7\n", test="text,label,user\nb,0,cd8\nc,1,aB7\n")
+    data = TextData(path, unit_case=unit_case)
+    assert data.tests_on_protected_units is is_same
+    data.drop_protected_held_out_rows()
+    assert texts(data)["test"] == (["b"] if is_same else ["b", "c"])
