@@ -15,7 +15,8 @@ from lightning_dp.accounting.checkpoint import journal_beside, stored_ledger
 from lightning_dp.accounting.earlier_runs import EarlierRun, merged, refuse_other_units, spent_by
 from lightning_dp.accounting.ledger_format import FORMAT, read_fields
 from lightning_dp.accounting.own_accountant import accountant_name
-from lightning_dp.accounting.plan import CHANGING_SIGMA, Plan, counted
+from lightning_dp.accounting.plan import Plan, counted
+from lightning_dp.accounting.plan_checks import refuse_means_by_row, refuse_new_requests, refuse_pairings
 from lightning_dp.accounting.planning import MOST_BANDS, calibrated, continued, started, with_best_bands
 from lightning_dp.accounting.receipts import Receipt
 from lightning_dp.accounting.run import Run
@@ -24,7 +25,6 @@ from lightning_dp.accounting.side_releases import (
     CLIP_NORM,
     MEAN,
     PREPROCESSING,
-    SELECTION,
     TRIAL_SCORES,
     Mean,
     Request,
@@ -118,7 +118,7 @@ class Ledger:
             noise_multiplier = require_number("noise_multiplier", noise_multiplier, at_least=0)
         stored, budget = self.plan if self.steps else None, budget or self._budget
         phased = budget.phased_epochs * steps_per_epoch if budget else 0
-        _refuse_pairings(noise_multiplier, bool(decay or schedule), bool(phased), bands)
+        refuse_pairings(noise_multiplier, bool(decay or schedule), bool(phased), bands)
         if stored and schedule and not stored.schedule.curve:
             raise PrivacyError("This run began with no `NoiseSchedule`. Leave it out, or start a new run.")
         length = self.steps if stored else phased or wanted
@@ -140,7 +140,7 @@ class Ledger:
         refuse_other_units(draft.unit, self.earlier_runs)
         self._claimed = {series.request.name: series.paid_for(self.steps) for series in stored.series} if stored else {}
         if stored:
-            _refuse_new_requests(requests, stored)
+            refuse_new_requests(requests, stored)
             plan = continued(draft, stored, noise_multiplier)
             self.replaced_epsilon, self.plan = self._begun_epsilon(min(plan.delta, stored.delta)), plan
             return self.plan
@@ -396,34 +396,3 @@ class Ledger:
     @property
     def _mechanism(self) -> object:
         return self.plan and self.plan.mechanism
-
-
-def _refuse_pairings(noise_multiplier: float | None, varies: bool, phased: bool, bands: int | str) -> None:
-    if bands != 1 and (varies or phased):
-        raise PrivacyError(CHANGING_SIGMA)
-    if noise_multiplier is not None and phased:
-        raise PrivacyError("With `phases` or `total_epochs`, σ is calibrated to ε. Leave `noise_multiplier` out.")
-    if noise_multiplier is not None and bands == "auto":
-        raise PrivacyError(
-            '`bands="auto"` compares designs at equal ε, and each needs another σ for that. Leave `noise_multiplier` '
-            "out and give a `PrivacyBudget`, or give a number of bands."
-        )
-
-
-def refuse_means_by_row(means: Sequence[Mean], plan: Plan) -> None:
-    """With rows as units, the surplus of a mean may be held-out rows. A selection could print one record's word."""
-    counts = (mean.units for mean in means if plan.unit != "row" or mean.purpose == SELECTION)
-    if (most := max(counts, default=0)) > plan.units:
-        raise PrivacyError(
-            f"Private preprocessing was given {most:,} vectors, but training protects {plan.units:,} units. One "
-            f"{plan.unit} with several vectors would lose far more than ε. Give it one for each {plan.unit} of the "
-            "training set, such as an average or a list of words, or give an estimator `units=`, under a new strategy."
-        )
-
-
-def _refuse_new_requests(requests: Sequence[Request], stored: Plan) -> None:
-    for request in set(requests) - {series.request for series in stored.series}:
-        raise PrivacyError(
-            f"The private metric `{request.name}` is new to this run, or has another `budget_share` or schedule. Its "
-            "cost had to be planned before step 1. Restore the old settings, or start a new run from the weights."
-        )

@@ -10,7 +10,8 @@ Given a correct clipped sum, ε can be checked from these files, in this order:
 6. `core/books.py`: the files that hear of a release first.
 7. `accounting/ledger.py`: what has been booked.
 8. `accounting/plan.py`, `accounting/schedule.py` and `accounting/side_releases.py`: what may be.
-9. `accounting/planning.py`: where the budget ends, and what a resumed run must keep.
+9. `accounting/plan_checks.py` and `accounting/planning.py`: what is refused, where the budget ends, and what a
+   resumed run must keep.
 10. `accounting/run.py` and `accounting/accountants.py`: from the booked releases to ε.
 11. `accounting/pld_rdp.py` and `accounting/gaussian.py`: the accountants themselves.
 """

@@ -10,9 +10,9 @@ from typing import Any
 from lightning_dp.accounting.budget import delta_for
 from lightning_dp.accounting.earlier_runs import left_of, refuse_other_units
 from lightning_dp.accounting.gaussian import Releases
-from lightning_dp.accounting.ledger import refuse_means_by_row
 from lightning_dp.accounting.own_accountant import accountant_name
 from lightning_dp.accounting.plan import Plan
+from lightning_dp.accounting.plan_checks import refuse_means_by_row
 from lightning_dp.accounting.run import Run
 from lightning_dp.accounting.side_releases import TRIAL_SCORES, TRIAL_STEPS, TrialReleases
 from lightning_dp.callbacks import PrivacyBudget
